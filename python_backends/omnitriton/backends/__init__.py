@@ -1,0 +1,1 @@
+"""The Triton side: fronts, stages, and the envelopes between them. Nothing else imports Triton's utilities."""

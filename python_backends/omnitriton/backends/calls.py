@@ -1,0 +1,81 @@
+"""One client request in a front: it turns the stages' chunks into Triton responses, and knows when all have ended."""
+
+from typing import Any
+
+import numpy as np
+import triton_python_backend_utils as pb
+
+from omnitriton.backends import edge
+from omnitriton.messages import Audio, Body, Done, Text, ToolCalls
+from omnitriton.topology import Chain
+
+
+class StreamingCall:
+    """Sends each chunk as it comes."""
+
+    def __init__(self, sender: Any, chain: Chain, outputs: tuple[str, ...]) -> None:
+        self.sender, self.chain = sender, chain
+        self._outputs = outputs
+        self._done: dict[str, Done] = {}
+        self._tool_calls: str | None = None
+
+    def add(self, stage: str, body: Body) -> None:
+        if isinstance(body, Done):
+            self._done[stage] = body
+        elif isinstance(body, ToolCalls):
+            self._tool_calls = body.json
+        elif isinstance(body, Text | Audio):
+            self._add_chunk(body)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every stage that had the stream has ended it. They may do so in any order."""
+        for stage in self.chain.stages:
+            if stage not in self._done:
+                return False
+            if self._done[stage].last:
+                break
+        return True
+
+    def last_response(self) -> Any:
+        ends = [self._done[stage] for stage in self.chain.stages if stage in self._done]
+        reason = max((end.reason for end in ends), key=["stop", "tool_calls", "length"].index)
+        usage = next((end.usage for end in ends if end.usage), (0, 0))
+        tensors = [
+            edge.text_tensor("finish_reason", reason),
+            pb.Tensor("num_input_tokens", np.array(usage[:1], np.uint32)),
+            pb.Tensor("num_output_tokens", np.array(usage[1:], np.uint32)),
+        ]
+        if self._tool_calls:
+            tensors.append(edge.text_tensor("tool_calls", self._tool_calls))
+        return pb.InferenceResponse(tensors + [_tensor(chunk) for chunk in self._held_back()])
+
+    def _add_chunk(self, chunk: Text | Audio) -> None:
+        self.sender.send(pb.InferenceResponse([_tensor(chunk)]))
+
+    def _held_back(self) -> list[Text | Audio]:
+        return []
+
+
+class UnaryCall(StreamingCall):
+    """Keeps the chunks, and gives them joined in the one response."""
+
+    def __init__(self, sender: Any, chain: Chain, outputs: tuple[str, ...]) -> None:
+        super().__init__(sender, chain, outputs)
+        self._chunks: list[Text | Audio] = []
+
+    def _add_chunk(self, chunk: Text | Audio) -> None:
+        self._chunks.append(chunk)
+
+    def _held_back(self) -> list[Text | Audio]:
+        joined: dict[str, Text | Audio] = {
+            "text_output": Text("".join(chunk.text for chunk in self._chunks if isinstance(chunk, Text))),
+            "audio_output": Audio(b"".join(chunk.pcm for chunk in self._chunks if isinstance(chunk, Audio))),
+        }
+        return [chunk for name, chunk in joined.items() if name in self._outputs]
+
+
+def _tensor(chunk: Text | Audio) -> Any:
+    if isinstance(chunk, Text):
+        return edge.text_tensor("text_output", chunk.text)
+    return pb.Tensor("audio_output", np.frombuffer(chunk.pcm, np.int16))

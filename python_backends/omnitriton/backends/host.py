@@ -1,0 +1,101 @@
+"""The engine thread of a stage: it owns the streams, and hands their messages to the family's worker."""
+
+import queue
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from omnitriton.backends.transport import Assembler, pack
+from omnitriton.families.worker import Job, Port, Worker
+from omnitriton.messages import Abort, Body, Failed, Message, Open
+from omnitriton.topology import FRONT, neighbours
+
+
+class _Stream(NamedTuple):
+    owner: str
+    port: Port
+    job: Job
+
+
+class Host:
+    """Other threads only queue tasks. Everything else happens inside `turn`."""
+
+    def __init__(self, stage: str, worker: Worker, post: Callable[[str, list[Message]], None]) -> None:
+        self.streams: dict[str, _Stream] = {}
+        self.evicted: deque[str] = deque(maxlen=256)  # owners that lost streams or messages by staying away
+        self._stage, self._worker, self._post = stage, worker, post
+        self._assemblers: dict[str, Assembler] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._running = True
+
+    def deliver(self, owner: str, messages: list[Message]) -> None:
+        self._tasks.put(partial(self._receive, owner, messages))
+
+    def abandon(self, owner: str, lost_messages: bool) -> None:
+        self._tasks.put(partial(self._evict, owner, lost_messages))
+
+    def stop(self) -> None:
+        self._running = False
+        self._tasks.put(lambda: None)
+
+    def run(self) -> None:
+        while self._running:
+            if not self.turn():
+                self._tasks.get()()
+
+    def turn(self) -> bool:
+        """Takes in what has arrived and steps the worker once. False if there was nothing to do."""
+        arrived = self._tasks.qsize()
+        for _ in range(arrived):
+            self._tasks.get()()
+        return self._worker.step() or arrived > 0
+
+    def _receive(self, owner: str, messages: list[Message]) -> None:
+        assembler = self._assemblers.setdefault(owner, Assembler())
+        for message in messages:
+            try:
+                body = assembler.add(message)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                self._send(owner, message.stream, FRONT, Failed(f"the {self._stage} got a malformed message: {error}"))
+            else:
+                if body is not None:
+                    self._dispatch(owner, message.stream, body)
+
+    def _dispatch(self, owner: str, key: str, body: Body) -> None:
+        stream = self.streams.get(key)
+        if stream and stream.owner != owner:
+            return
+        if isinstance(body, Abort):
+            self._release(key)
+            self._send(owner, key, neighbours(self._stage)[1], body)
+        elif isinstance(body, Open):
+            if not stream:
+                self._open(owner, key, body)
+        elif stream and not stream.port.closed:
+            with stream.port.guard():
+                stream.job.feed(body)
+
+    def _open(self, owner: str, key: str, opening: Open) -> None:
+        port = Port(self._stage, partial(self._send, owner, key), lambda: self._tasks.put(partial(self._release, key)))
+        with port.guard():
+            self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
+
+    def _release(self, key: str) -> None:
+        """The one place where a stream's state goes, whether it finished, failed or was aborted."""
+        if stream := self.streams.pop(key, None):
+            stream.port.close()
+            stream.job.release()
+
+    def _evict(self, owner: str, lost_messages: bool) -> None:
+        self._assemblers.pop(owner, None)
+        keys = [key for key, stream in self.streams.items() if stream.owner == owner]
+        for key in keys:
+            self._release(key)
+        if keys or lost_messages:
+            self.evicted.append(owner)
+
+    def _send(self, owner: str, key: str, to: str, body: Body) -> None:
+        self._post(owner, pack(self._stage, to, key, body))

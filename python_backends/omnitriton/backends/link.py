@@ -1,0 +1,119 @@
+"""A front's connection to one chain: a thread that submits, and one for each stage that keeps an envelope there."""
+
+import threading
+import time
+import uuid
+from collections.abc import Callable
+from functools import partial
+
+from omnitriton.backends import edge
+from omnitriton.backends.transport import HEARTBEAT, Assembler, Outbox, pack
+from omnitriton.messages import Abort, Body, Envelope, Failed, Message, Open
+from omnitriton.topology import FRONT, Chain
+
+SILENCE = 10.0  # seconds without a heartbeat, after which a stage is taken to be dead
+
+Arrival = tuple[str, str, Body]  # stream, source stage, body
+
+
+class Link:
+    def __init__(self, prefix: str, chain: Chain, deliver: Callable[[list[Arrival]], None]) -> None:
+        self._ensemble, self._stages, self._deliver = prefix + chain.name, chain.stages, deliver
+        self._lock = threading.RLock()
+        self._has_mail, self._has_streams = threading.Condition(self._lock), threading.Condition(self._lock)
+        self._running = True
+        self._start_afresh()
+        self._threads = [edge.spawn("submit", self._submit)]
+        self._threads += [edge.spawn(stage, partial(self._collect, stage)) for stage in chain.stages]
+
+    def open(self, stream: str, opening: Open) -> None:
+        messages = pack(FRONT, self._stages[0], stream, opening)
+        with self._lock:
+            if not self._streams:
+                self._heard = dict.fromkeys(self._stages, time.monotonic())
+            self._streams.add(stream)
+            self._send(messages)
+            self._has_streams.notify_all()
+
+    def abort(self, stream: str) -> None:
+        """The stream stays here until the abort comes back, because our envelopes carry it from stage to stage."""
+        with self._lock:
+            if stream in self._streams:
+                self._send(pack(FRONT, self._stages[0], stream, Abort()))
+
+    def forget(self, stream: str) -> None:
+        with self._lock:
+            self._streams.discard(stream)
+
+    def check_heartbeats(self) -> None:
+        with self._lock:
+            silent = [stage for stage, heard in self._heard.items() if time.monotonic() - heard > SILENCE]
+            if self._streams and silent:
+                self._break(f"the {silent[-1]} has stopped answering")
+
+    def stop(self) -> None:
+        with self._lock:
+            self._running = False
+            self._has_mail.notify()
+            self._has_streams.notify_all()
+        for thread in self._threads:
+            thread.join(2 * HEARTBEAT)
+
+    def _start_afresh(self) -> None:
+        """Under a new name. The stages drop what they hold for the old one, once nobody collects it."""
+        self._owner = uuid.uuid4().hex
+        self._streams: set[str] = set()
+        self._heard: dict[str, float] = {}
+        self._outbox, self._assembler = Outbox(), Assembler()
+
+    def _break(self, cause: str) -> None:
+        self._deliver([(stream, FRONT, Failed(cause)) for stream in self._streams])
+        self._start_afresh()
+
+    def _send(self, messages: list[Message]) -> None:
+        self._outbox.put(messages)
+        self._has_mail.notify()
+
+    def _submit(self) -> None:
+        while True:
+            with self._lock:
+                self._has_mail.wait_for(lambda: self._outbox or not self._running)
+                if not self._running:
+                    return
+                envelope = Envelope(self._owner, None, self._outbox.take())
+            self._trip(envelope)
+
+    def _collect(self, stage: str) -> None:
+        while True:
+            with self._lock:
+                self._has_streams.wait_for(lambda: self._streams or not self._running)
+                if not self._running:
+                    return
+                envelope = Envelope(self._owner, stage)
+            self._trip(envelope)
+
+    def _trip(self, envelope: Envelope) -> None:
+        try:
+            returned = edge.trip(self._ensemble, envelope)
+        except edge.BrokenChain as error:
+            with self._lock:
+                if envelope.owner == self._owner:
+                    self._break(str(error))
+        else:
+            with self._lock:
+                if envelope.owner == self._owner:
+                    self._unpack(returned)
+
+    def _unpack(self, envelope: Envelope) -> None:
+        if envelope.wait_at:
+            self._heard[envelope.wait_at] = time.monotonic()
+        arrivals = []
+        for message in envelope.messages:
+            if message.to in self._stages:  # for an earlier stage, so it has to go round again
+                self._send([message])
+            elif isinstance(body := self._assembler.add(message), Abort):
+                self._streams.discard(message.stream)
+            elif body is not None:
+                arrivals.append((message.stream, message.source, body))
+        if arrivals:
+            self._deliver(arrivals)

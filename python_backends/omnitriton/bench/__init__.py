@@ -1,0 +1,1 @@
+"""A load generator that times what a listener would notice."""

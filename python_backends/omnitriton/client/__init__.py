@@ -1,0 +1,12 @@
+"""The Python SDK, over gRPC. It needs no torch.
+
+with Client("localhost:8001") as client:
+    for chunk in client.chat("Why is the sky blue?"):
+        print(chunk.text, end="")
+"""
+
+from omnitriton.client.clients import AsyncClient, AsyncStream, Client, Stream
+from omnitriton.client.results import Chunk, OmnitritonError
+from omnitriton.topology import SAMPLE_RATE
+
+__all__ = ["SAMPLE_RATE", "AsyncClient", "AsyncStream", "Chunk", "Client", "OmnitritonError", "Stream"]

@@ -1,0 +1,74 @@
+"""The SDK's arguments and results to and from Triton's gRPC messages."""
+
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import grpc
+import numpy as np
+from tritonclient.grpc import service_pb2
+
+from omnitriton.client.results import Chunk, OmnitritonError
+
+CHANNEL_OPTIONS = [
+    ("grpc.max_send_message_length", -1),
+    ("grpc.max_receive_message_length", -1),
+    ("grpc.initial_reconnect_backoff_ms", 100),
+    ("grpc.max_reconnect_backoff_ms", 1000),  # the default leaves a restarted server unused for up to two minutes
+]
+
+File = bytes | str | os.PathLike[str]  # its content, or its path
+
+
+def read(file: File | None) -> bytes | None:
+    return file if file is None or isinstance(file, bytes) else Path(file).read_bytes()
+
+
+def request(model: str, inputs: Mapping[str, Any]) -> Any:
+    """Each input is text, bytes, a list of either, or None to leave it out."""
+    message = service_pb2.ModelInferRequest(model_name=model)
+    for name, given in inputs.items():
+        if given is not None and given != []:
+            values = [
+                each.encode() if isinstance(each, str) else each
+                for each in (given if isinstance(given, list) else [given])
+            ]
+            message.inputs.add(name=name, datatype="BYTES", shape=[len(values)])
+            message.raw_input_contents.append(b"".join(struct.pack("<I", len(value)) + value for value in values))
+    return message
+
+
+def outputs(response: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
+        found[tensor.name] = (
+            raw[4:].decode() if tensor.datatype == "BYTES" else np.frombuffer(raw, tensor.datatype.lower())
+        )
+    return found
+
+
+def chunk(response: Any) -> Chunk:
+    if response.error_message:
+        raise OmnitritonError(response.error_message)
+    found = outputs(response.infer_response)
+    return Chunk(
+        found.get("text_output", ""),
+        found.get("audio_output", np.empty(0, np.int16)),
+        json.loads(found["tool_calls"]) if "tool_calls" in found else [],
+        found.get("finish_reason"),
+        *(int(found.get(name, [0])[0]) for name in ("num_input_tokens", "num_output_tokens")),
+    )
+
+
+@contextmanager
+def translated(url: str) -> Iterator[None]:
+    try:
+        yield
+    except grpc.RpcError as error:
+        if error.code() == grpc.StatusCode.UNAVAILABLE:
+            raise OmnitritonError(f"the server at {url} is not available: {error.details()}") from None
+        raise OmnitritonError(error.details()) from None

@@ -1,0 +1,1 @@
+"""Continuous batching for every autoregressive stage and for the codec. It knows no family."""

@@ -1,0 +1,101 @@
+"""Runs a streaming codec: chunks of many streams and of any lengths in one call, from a graph by total frames."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnitriton.engine.scheduler import pages_for
+from omnitriton.engine.staging import Staging, buckets, fit
+from omnitriton.kernels.operands import PAGE, Frame
+from omnitriton.layers.decoder import Decoder
+from omnitriton.layers.vocoder import Vocoder
+
+LONGEST_CHUNK = 32  # frames of one stream in one call
+
+
+class Codec(Protocol):
+    """Codes are embedded, go through a transformer with a sliding window, and then through a vocoder."""
+
+    groups: int
+    codebook: int
+    samples_per_frame: int
+    transformer: Decoder
+    vocoder: Vocoder
+
+    def embed(self, codes: Tensor) -> Tensor: ...
+
+    def latents(self, hidden: Tensor) -> Tensor: ...
+
+
+class Chunk(NamedTuple):
+    slot: int  # holds the stream's state from call to call; position 0 starts it afresh
+    position: int
+    codes: np.ndarray  # [frames, groups]
+
+
+def ring_pages(window: int) -> int:
+    """Pages that a stream's keys and values circle through."""
+    return pages_for(window + LONGEST_CHUNK) + 1
+
+
+class CodecRunner:
+    def __init__(self, codec: Codec, slots: int) -> None:
+        transformer = codec.transformer
+        assert transformer.heads.window
+        self.codec, self._device, self._slots = codec, transformer.device, slots
+        self.most_frames = 256 if self._device.is_cuda else LONGEST_CHUNK
+        self._window, self._ring = transformer.heads.window, ring_pages(transformer.heads.window)
+        self._cache = transformer.new_cache(slots * self._ring * PAGE)
+        self._tile_tokens = min(self._device.ops.tile_tokens(transformer.heads), LONGEST_CHUNK)
+        most = self.most_frames
+        self._staging = Staging(
+            self._device, most, most, most * self._ring + 1, codes=(most, codec.groups), frames=(most, len(Frame))
+        )
+        self._pcm = self._device.zeros(most, codec.samples_per_frame, dtype=torch.int16)
+        self._received = self._device.staging(most, codec.samples_per_frame, dtype=torch.int16)
+        self._sizes = buckets(most)
+        self._graphs: dict[int, Callable[[], None]] = {}
+        self._describe([])
+        if self._device.graphs:
+            self._graphs = {size: self._device.record(partial(self._decode, size)) for size in reversed(self._sizes)}
+        self.run([Chunk(0, 0, np.zeros((1, codec.groups), np.int16))])
+        self._device.release_unused()
+
+    def run(self, chunks: list[Chunk]) -> list[bytes]:
+        """16-bit PCM for each chunk. Together they have at most `most_frames`, and no two share a slot."""
+        self._device.activate()
+        ends = np.cumsum([len(chunk.codes) for chunk in chunks]).tolist()
+        size = fit(ends[-1], self._sizes) if self._device.ops.graphable else ends[-1]
+        self._describe(chunks)
+        self._graphs.get(size, partial(self._decode, size))()
+        self._received[: ends[-1]].copy_(self._pcm[: ends[-1]], non_blocking=True)
+        self._device.synchronize()
+        pcm, skip, rate = self._received.numpy(), self.codec.vocoder.skip, self.codec.samples_per_frame
+        return [
+            pcm[end - len(chunk.codes) : end].ravel()[max(0, skip - chunk.position * rate) :].tobytes()
+            for chunk, end in zip(chunks, ends, strict=True)
+        ]
+
+    def _describe(self, chunks: list[Chunk]) -> None:
+        host, runs, first = self._staging.host, [], 0
+        pages: list[int] = []
+        host["frames"][:] = 0  # padding ends no chunk, so it leaves slot 0 as it is
+        for slot, position, codes in chunks:
+            count, oldest = len(codes), max(0, position - self._window + 1) // PAGE
+            runs.append((position, position + count, len(pages) - oldest))
+            pages += [slot * self._ring + page % self._ring for page in range(oldest, pages_for(position + count))]
+            host["codes"][first : first + count] = codes
+            host["frames"][first : first + count] = [(slot, at, position + at, at == count - 1) for at in range(count)]
+            first += count
+        self._staging.send(runs, np.array(pages, np.int32), self._tile_tokens)
+
+    def _decode(self, size: int) -> None:
+        codec, inputs = self.codec, self._staging.device
+        frames, layout = inputs["frames"][:size], self._staging.layout(size, self._slots, self._tile_tokens)
+        rope = codec.transformer.rotary(frames[:, Frame.POSITION, None].float().expand(-1, 3))
+        hidden = codec.transformer(codec.embed(inputs["codes"][:size]), rope, self._cache, layout)
+        self._pcm[:size] = (codec.vocoder(codec.latents(hidden), frames).clamp_(-1, 1) * 32767).round_()

@@ -1,0 +1,187 @@
+"""Runs a planned step on the device, from a CUDA graph where there is one for its size."""
+
+from array import array
+from collections.abc import Callable
+from functools import partial
+from itertools import chain
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from omnitriton.engine.generation import NEVER, STOP_TOKEN, Generation
+from omnitriton.engine.model import Model
+from omnitriton.engine.scheduler import pages_for
+from omnitriton.engine.sequence import Span
+from omnitriton.engine.staging import Staging, buckets, fit
+from omnitriton.kernels.operands import PAGE, Draw
+
+
+class Capacity(NamedTuple):
+    pages: int
+    sequences: int  # running at once
+    tokens: int  # in one step
+    context: int  # positions in one sequence
+
+
+class _Injected(NamedTuple):
+    tokens: Tensor
+    vectors: Tensor  # [tokens, depth, width]
+
+
+class Runner:
+    """A step in which every sequence has one token is one graph, from the embedding to the last sample.
+
+    A step with prompts is two: the layers, by token count, and the draw, by sequence count. One with media runs
+    the same kernels without a graph.
+    """
+
+    def __init__(self, model: Model, capacity: Capacity) -> None:
+        self._model, self._device, self._capacity = model, model.device, capacity
+        device, (pages, sequences, tokens, context) = model.device, capacity
+        self._tile_tokens = device.ops.tile_tokens(model.decoder.heads)
+        self._staging = Staging(
+            device,
+            tokens,
+            tiles=tokens // self._tile_tokens + sequences,
+            pages=sequences * pages_for(context) + 1,
+            rows=(tokens, model.parts),
+            positions=(tokens, 3),
+            last=(sequences,),
+            draws=(sequences, model.samplers, len(Draw)),
+        )
+        model.allocate(sequences)
+        self._cache = model.decoder.new_cache(pages * PAGE)
+        self._tapped = device.empty(0 if model.tap is None else pages * PAGE, model.decoder.width)
+        self._hidden = device.zeros(sequences, model.decoder.width)
+        self._drawn = device.zeros(sequences, model.outputs, dtype=torch.int32)
+        self._received = device.staging(sequences, model.outputs, dtype=torch.int32)
+        self._sequence_sizes, self._token_sizes = buckets(sequences), buckets(tokens, 32)
+        self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
+        self.graphed_steps = 0
+
+    def warm_up(self) -> None:
+        """Compiles the kernels and records the graphs, on steps that are all padding."""
+        self._describe([], [], 1)
+        if self._device.graphs:
+            for work, sizes in (
+                (self._prefill, self._token_sizes),
+                (self._decode, self._sequence_sizes),
+                (self._draw, self._sequence_sizes),
+            ):
+                for size in reversed(sizes):  # the largest first, so that the others fit in its scratch memory
+                    self._graphs[work.__name__, size] = self._device.record(partial(work, size))
+        else:
+            self._decode(1)
+        self._device.synchronize()
+        self._device.release_unused()
+
+    def admit(self, generation: Generation) -> None:
+        generation.draws[:, Draw.SLOT] = generation.slot
+        if generation.draws.view(np.float32)[0, Draw.PENALTY] != 1:
+            seen = self._model.seen[generation.slot].zero_()
+            if generation.history:
+                seen[torch.tensor(generation.history, device=seen.device)] = 1
+
+    def run(self, spans: list[Span]) -> list[list[int]]:
+        """A sample for each span that reaches its sequence's last row."""
+        tokens, sampling = sum(span.end - span.start for span in spans), [span for span in spans if span.samples]
+        injected = self._injected(spans)
+        decoding = tokens == len(sampling) and not injected
+        self._describe(spans, sampling, 1 if decoding else self._tile_tokens)
+        if decoding:
+            self._launch(self._decode, tokens, self._sequence_sizes)
+        else:
+            if injected:
+                self._prefill(self._padded(tokens, self._token_sizes), injected)
+            else:
+                self._launch(self._prefill, tokens, self._token_sizes)
+            if sampling:
+                self._launch(self._draw, len(sampling), self._sequence_sizes)
+        self.graphed_steps += bool(self._graphs) and not injected
+        self._received.copy_(self._drawn, non_blocking=True)
+        self._device.synchronize()
+        return self._received[: len(sampling)].tolist()
+
+    def tapped(self, generation: Generation, start: int, end: int) -> Tensor:
+        """The tapped hidden states of injected positions. They live in the pages, so a reused prefix has them too."""
+        indices = np.arange(start, end)
+        slots = np.array(generation.pages)[indices // PAGE] * PAGE + indices % PAGE
+        return self._tapped[torch.from_numpy(slots).to(self._device.place)]
+
+    def _padded(self, size: int, sizes: list[int]) -> int:
+        return fit(size, sizes) if self._device.ops.graphable else size
+
+    def _launch(self, work: Callable[[int], None], size: int, sizes: list[int]) -> None:
+        size = self._padded(size, sizes)
+        self._graphs.get((work.__name__, size), partial(work, size))()
+
+    def _describe(self, spans: list[Span], sampling: list[Span], tile_tokens: int) -> None:
+        host, pages, runs, last = self._staging.host, array("i"), [], []
+        ids: list[int] = []
+        positions: list[float] = []
+        for sequence, start, end in spans:
+            runs.append((start, end, len(pages)))
+            pages += sequence.pages
+            ids += chain.from_iterable(sequence.rows[start:end])
+            positions += cast(Generation, sequence).rotary(start, end)
+            if end == len(sequence.rows):
+                last.append(len(positions) // 3 - 1)
+        host["rows"].ravel()[: len(ids)] = np.maximum(np.array(ids, np.int64), -1)
+        host["positions"].view(np.float32).ravel()[: len(positions)] = positions
+        host["last"][:] = last + [0] * (self._capacity.sequences - len(last))
+        self._describe_draws([cast(Generation, span.sequence) for span in sampling])
+        self._staging.send(runs, np.array(pages, np.int32), tile_tokens)
+
+    def _describe_draws(self, generations: list[Generation]) -> None:
+        draws, count = self._staging.host["draws"], len(generations)
+        draws[count:] = 0
+        draws[count:, :, Draw.SLOT], draws[count:, :, Draw.BAN] = self._capacity.sequences, NEVER
+        draws.view(np.float32)[count:, :, Draw.PENALTY] = 1
+        if generations:
+            draws[:count] = [each.draws for each in generations]
+            draws[:count, :, Draw.STEP] = [[each.samples] for each in generations]
+            draws[:count, 0, Draw.BAN] = [
+                STOP_TOKEN if each.samples < each.min_samples else NEVER for each in generations
+            ]
+
+    def _injected(self, spans: list[Span]) -> list[_Injected]:
+        injected, first, place = [], 0, self._device.place
+        for sequence, start, end in spans:
+            for at, vectors in cast(Generation, sequence).injections:
+                if (low := max(start, at)) < (high := min(end, at + len(vectors))):
+                    tokens = torch.arange(first + low - start, first + high - start, device=place)
+                    injected.append(_Injected(tokens, vectors[low - at : high - at].to(place, self._device.dtype)))
+            first += end - start
+        return injected
+
+    def _decode(self, size: int) -> None:
+        hidden = self._layers(size, size, 1, [])
+        self._model.draw(hidden, self._staging.device["draws"][:size], self._drawn[:size])
+
+    def _prefill(self, tokens: int, injected: list[_Injected] | None = None) -> None:
+        hidden = self._layers(tokens, self._capacity.sequences, self._tile_tokens, injected or [])
+        torch.index_select(hidden, 0, self._staging.device["last"], out=self._hidden)
+
+    def _draw(self, size: int) -> None:
+        self._model.draw(self._hidden[:size], self._staging.device["draws"][:size], self._drawn[:size])
+
+    def _layers(self, tokens: int, sequences: int, tile_tokens: int, injected: list[_Injected]) -> Tensor:
+        decoder, inputs, tap = self._model.decoder, self._staging.device, self._model.tap
+        layout = self._staging.layout(tokens, sequences, tile_tokens)
+        rope = decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
+        x = self._device.ops.embed(inputs["rows"][:tokens], self._model.table)
+        for done in range(len(decoder.layers) + 1):
+            for rows, vectors in injected:
+                if done == 0:
+                    x[rows] = vectors[:, 0]
+                if done == tap:  # like transformers' hidden_states[tap]
+                    self._tapped[layout.slots[rows]] = (
+                        x[rows] if done < len(decoder.layers) else decoder.final_norm(x[rows])
+                    )
+                if 0 < done < vectors.shape[1]:
+                    x[rows] += vectors[:, done]
+            if done < len(decoder.layers):
+                decoder.run_layer(done, x, rope, self._cache, layout)
+        return x

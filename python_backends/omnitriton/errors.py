@@ -1,0 +1,12 @@
+"""The two kinds of error that are somebody's to fix, and so are shown without a traceback."""
+
+
+class RequestError(ValueError):
+    """The caller's mistake. It fails that request alone, and its text starts with the field at fault."""
+
+    def __init__(self, field: str, problem: str) -> None:
+        super().__init__(f"{field}: {problem}")
+
+
+class SetupError(RuntimeError):
+    """The operator's to fix: a setting, a checkpoint or the machine keeps the server from starting."""

@@ -1,0 +1,48 @@
+"""Qwen3-Omni: a thinker of experts that hears and sees, a talker with a code predictor, and a streaming codec."""
+
+from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.families.family import Family
+from omnitriton.families.worker import Worker
+from omnitriton.messages import Capabilities
+from omnitriton.settings import Settings
+
+
+class Qwen3Omni(Family):
+    model_types = ("qwen3_omni_moe",)
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        config = checkpoint.json("config.json")
+        self.speaks = config.get("enable_audio_output", True)  # the Thinking and Captioner checkpoints do not
+        speakers = ((config.get("talker_config") or {}).get("speaker_id") or {}) if self.speaks else {}
+        self.capabilities = Capabilities(
+            family="qwen3_omni",
+            model=settings.model,
+            inputs=["text", "audio", "image", "video"],
+            outputs=["text", "audio"] if self.speaks else ["text"],
+            voices=sorted(speakers, key=lambda name: (name != "ethan", name)),  # the makers' default first
+        )
+
+    def encoder(self) -> Worker:
+        from omnitriton.families.qwen3_omni.stages import encoder
+
+        return encoder(self)
+
+    def thinker(self) -> Worker:
+        from omnitriton.families.qwen3_omni.stages import thinker
+
+        return thinker(self)
+
+    def talker(self) -> Worker:
+        if not self.speaks:
+            return super().talker()
+        from omnitriton.families.qwen3_omni.stages import talker
+
+        return talker(self)
+
+    def code2wav(self) -> Worker:
+        if not self.speaks:
+            return super().code2wav()
+        from omnitriton.families.qwen3_omni.stages import code2wav
+
+        return code2wav(self)

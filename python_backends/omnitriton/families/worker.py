@@ -1,0 +1,93 @@
+"""How a family's code meets a stage: a `Worker` makes a `Job` for each stream, and answers through its `Port`."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from omnitriton.errors import RequestError
+from omnitriton.messages import Body, Close, Consumed, Done, Failed, Open, Reason
+from omnitriton.topology import FRONT, neighbours
+
+logger = logging.getLogger(__name__)
+
+
+class Port:
+    """One stream's way out of a stage. Any thread may use it. Once it is closed, whatever is sent is dropped."""
+
+    def __init__(self, stage: str, send: Callable[[str, Body], None], on_end: Callable[[], None]) -> None:
+        self.closed = False
+        self._stage, self._send, self._on_end = stage, send, on_end
+        self._previous, self._next = neighbours(stage)
+        self._forwarded = False
+        self._lock = threading.RLock()
+
+    def reply(self, body: Body) -> None:
+        self._put(FRONT, body)
+
+    def forward(self, body: Body) -> None:
+        self._forwarded = True
+        self._put(self._next, body)
+
+    def acknowledge(self) -> None:
+        self._put(self._previous, Consumed())
+
+    def finish(self, reason: Reason = "stop", usage: tuple[int, int] | None = None) -> None:
+        if self._forwarded:
+            self._put(self._next, Close())
+        self._end(Done(reason, not self._forwarded, usage))
+
+    @contextmanager
+    def guard(self) -> Iterator[None]:
+        """An error inside fails this stream and no other."""
+        try:
+            yield
+        except RequestError as error:
+            self._end(Failed(str(error), callers_fault=True))
+        except Exception as error:
+            if not self.closed:
+                logger.exception("a stream failed in the %s", self._stage)
+            self._end(Failed(f"the {self._stage} failed: {type(error).__name__}: {error}"))
+
+    def close(self) -> None:
+        with self._lock:
+            self.closed = True
+
+    def _put(self, to: str, body: Body) -> None:
+        with self._lock:
+            if not self.closed:
+                self._send(to, body)
+
+    def _end(self, body: Body) -> None:
+        with self._lock:
+            if not self.closed:
+                self._send(FRONT, body)
+                self.closed = True
+                self._on_end()
+
+
+class Job:
+    """A stream's state in one stage."""
+
+    def feed(self, body: Body) -> None:
+        """Takes a chunk, a `Close` or a `Consumed`."""
+
+    def release(self) -> None:
+        """Called once, before the next step, however the stream ended."""
+
+
+class Worker:
+    """All calls but `counters` come from the stage's engine thread. An error in `step` stops the stage."""
+
+    def open(self, port: Port, opening: Open) -> Job:
+        raise self.refusal()
+
+    def refusal(self) -> RequestError:
+        return RequestError("in", "this stage does not take that kind of stream")
+
+    def step(self) -> bool:
+        """Does a short piece of work. False if there is none until a message arrives."""
+        return False
+
+    def counters(self) -> dict[str, int]:
+        return {}

@@ -1,0 +1,137 @@
+"""Causal attention over the paged cache, with the head norms, the rotation and the cache write fused in."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnitriton.kernels import operands
+from omnitriton.kernels.launch import begin, block, launch, prefetch, wait
+from omnitriton.kernels.operands import Heads, Layout
+
+PAGE = tl.constexpr(operands.PAGE)
+TILE_ROWS = 64  # query heads times tokens, in a tile of a step that has prompts
+
+
+@triton.jit
+def _rotated(starts, GAINS, which, ROPE, tokens, D: tl.constexpr, BD: tl.constexpr, EPS: tl.constexpr):
+    """The heads at `starts` [rows, 1], normalised and rotated, in float32."""
+    d = tl.arange(0, BD)[None, :]
+    if D == BD:
+        other = tl.multiple_of(tl.max_contiguous((d + D // 2) % D, (1, D // 2)), (1, D // 2))
+    else:
+        other = (d + D // 2) % D
+    x, partner = tl.load(starts + d, d < D, 0.0).to(tl.float32), tl.load(starts + other, d < D, 0.0).to(tl.float32)
+    cos, sin = tl.load(ROPE + tokens * 2 * D + d, d < D, 0.0), tl.load(ROPE + tokens * 2 * D + D + d, d < D, 0.0)
+    if GAINS is not None:
+        scale = tl.rsqrt(tl.sum(x * x, 1) / D + EPS)[:, None]
+        x *= scale * tl.load(GAINS + which * D + d, d < D, 0.0)
+        partner *= scale * tl.load(GAINS + which * D + other, d < D, 0.0)
+    return x * cos + partner * sin
+
+
+@triton.jit
+def _new_entry(
+    QKV, GAINS, ROPE, token, head, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    EPS: tl.constexpr,
+):  # fmt: skip
+    """One token's key and value for one head, [1, BD] each."""
+    tokens, d = token + tl.zeros((1, 1), tl.int32), tl.arange(0, BD)[None, :]
+    start = QKV + (tokens * (H + 2 * KV) + H + head) * D
+    value = tl.load(start + KV * D + d, d < D, 0.0)
+    return _rotated(start, GAINS, 1, ROPE, tokens, D, BD, EPS).to(value.dtype), value
+
+
+@triton.jit
+def _write(CACHE, slot, head, key, value, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr):
+    d = tl.arange(0, BD)[None, :]
+    at = CACHE + (slot.to(tl.int64) * 2 * KV + head) * D + d
+    tl.store(at, key, d < D)
+    tl.store(at + KV * D, value, d < D)
+
+
+@triton.jit
+def _store(
+    QKV, GAINS, ROPE, CACHE, SLOTS, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    EPS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    begin(PDL)
+    token, head = tl.program_id(0), tl.program_id(1)
+    slot = tl.load(SLOTS + token)
+    wait(PDL)
+    if slot >= 0:
+        key, value = _new_entry(QKV, GAINS, ROPE, token, head, H, KV, D, BD, EPS)
+        _write(CACHE, slot, head, key, value, KV, D, BD)
+
+
+@triton.jit
+def _attend(
+    QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
+    BD: tl.constexpr, EPS: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr, BM: tl.constexpr,
+    BT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One tile and one KV head. With DECODE the tile is one token, which is not in the cache yet."""
+    begin(PDL)
+    GROUP: tl.constexpr = H // KV
+    tile, head = TILES + tl.program_id(0) * 4, tl.program_id(1)
+    first, count, index, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), PAGES + tl.load(tile + 3)
+    low = 0 if WINDOW is None else tl.maximum(index - WINDOW + 1, 0)
+    high = index if DECODE else index + count
+    if DECODE and PDL > 0 and WINDOW is None and BT > 32:  # each head asks for its share of each page
+        page = tl.arange(0, 32 * WARPS)
+        wanted = (page * PAGE < high) & (count > 0)
+        share = tl.load(table + page, wanted, 0).to(tl.int64) * KV + head
+        prefetch(CACHE + share * (PAGE * 2 * D), tl.where(wanted, PAGE * 4 * D, 0))
+    wait(PDL)
+    if count > 0:
+        lanes, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
+        within = tl.minimum(lanes // GROUP, count - 1)
+        tokens, heads = first + within, head * GROUP + lanes % GROUP
+        q = _rotated(QKV + (tokens * (H + 2 * KV) + heads) * D, GAINS, 0, ROPE, tokens, D, BD, EPS)
+        q = q.to(QKV.dtype.element_ty)
+        if DECODE:
+            key, value = _new_entry(QKV, GAINS, ROPE, first, head, H, KV, D, BD, EPS)
+            peak, total = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * D**-0.5, tl.full((BM,), 1.0, tl.float32)
+            acc = tl.zeros((BM, BD), tl.float32) + value
+        else:
+            peak, total = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
+            acc = tl.zeros((BM, BD), tl.float32)
+        for start in range(low, high, BT):
+            t = start + tl.arange(0, BT)
+            slots = tl.load(table + t // PAGE, t < high, 0).to(tl.int64) * PAGE + t % PAGE
+            at, live = CACHE + (slots[:, None] * 2 * KV + head) * D + d, (t[:, None] < high) & (d < D)
+            keys, values = tl.load(at, live, 0.0), tl.load(at + KV * D, live, 0.0)
+            visible = (t[None, :] < high) & (t[None, :] <= index + within)
+            if WINDOW is not None:
+                visible &= t[None, :] > index + within - WINDOW
+            scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1))
+            weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+            peak, total = higher, total * decay + tl.sum(weights, 1)
+        tl.store(OUT + (tokens * H + heads) * D + d, acc / total[:, None], (lanes < count * GROUP) & (d < D))
+        if DECODE:
+            _write(CACHE, tl.load(SLOTS + first), head, key, value, KV, D, BD)
+
+
+def tile_tokens(heads: Heads) -> int:
+    return max(2, TILE_ROWS // (heads.count // heads.kv_count))
+
+
+def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+    shape = heads.count, heads.kv_count, heads.width, block(heads.width), heads.eps
+    decode, tiles = layout.tile_tokens == 1, len(layout.tiles)
+    if not decode:
+        launch(_store, (len(qkv), heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, *shape, warps=1)
+    if len(layout.pages) == tiles:  # one page for each sequence
+        span, warps, stages = operands.PAGE, 2, 1
+    elif decode and tiles * heads.kv_count <= 128:  # too few programs to fill the card, so each reads more at once
+        span, warps, stages = 128, 8, 1
+    else:
+        span, warps, stages = 64, 4, 2
+    out = qkv.new_empty(len(qkv), heads.count * heads.width)
+    launch(
+        _attend, (tiles, heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, layout.tiles, layout.pages, out,
+        *shape, heads.window, decode, block(layout.tile_tokens * heads.count // heads.kv_count),
+        max(16, span * 2 // qkv.element_size()), warps=warps, stages=stages,
+    )  # fmt: skip
+    return out

@@ -1,0 +1,100 @@
+"""Streaming convolutions as implicit matrix products. One call serves chunks of any lengths, laid end to end."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, wait
+from omnitriton.kernels.operands import Conv
+
+
+@triton.jit
+def _sin(x, FAST: tl.constexpr):
+    if FAST:
+        return tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.sin(x)
+
+
+@triton.jit(do_not_specialize=["M", "rate", "dilation", "skip"])
+def _conv(
+    X, W, BIAS, SNAKE, STATE, FRAMES, RESIDUAL, RAW, Y, M, rate, dilation, skip, C: tl.constexpr, N: tl.constexpr,
+    TAPS: tl.constexpr, FAST: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """X has `rate` rows for each frame. A tap that reaches back before its chunk reads the stream's STATE."""
+    begin(PDL)
+    rows, n = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM), tl.program_id(0) % tl.cdiv(N, BN) * BN
+    n, source, k = n + tl.arange(0, BN), tl.minimum(rows, M - 1), tl.arange(0, BK)[None, :]
+    xs, ws = X + source * C, W + tl.minimum(n, N - 1)[:, None] * (TAPS * C) + k
+    if TAPS > 1:
+        frame = FRAMES + source // rate * 4  # the columns are `operands.Frame`
+        in_chunk = tl.load(frame + 1) * rate + source % rate
+        in_stream = tl.load(frame + 2) * rate + source % rate - skip
+        history = STATE + ((tl.load(frame) + 1) * (TAPS - 1) * dilation + in_chunk) * C
+    acc = tl.zeros((BM, BN), tl.float32)
+    BLOCKS: tl.constexpr = (C + BK - 1) // BK
+    wait(PDL)
+    for step in range(TAPS * BLOCKS):
+        tap, at = step // BLOCKS, step % BLOCKS * BK
+        if TAPS > 1:
+            back = (TAPS - 1 - tap) * dilation
+            starts, live = tl.where(in_chunk >= back, xs, history) - back * C, (in_stream >= back)[:, None]
+            x = tl.load(starts[:, None] + at + k, live if C % BK == 0 else live & (at + k < C), 0.0)
+        else:
+            x = load_columns(xs[:, None] + at + k, at + k, C, C % BK == 0)
+        w = load_columns(ws + tap * C + at, at + k, C, C % BK == 0)
+        acc = tl.dot(x, tl.trans(w), acc, input_precision="ieee")
+    columns = n[None, :]
+    cells, inside = rows[:, None] * N + columns, (rows[:, None] < M) & (columns < N)
+    acc += tl.load(BIAS + columns, columns < N, 0.0)
+    if RESIDUAL is not None:
+        acc += tl.load(RESIDUAL + cells, inside, 0.0)
+    if RAW is not None:
+        tl.store(RAW + cells, acc, inside)
+    if SNAKE is not None:
+        wave = _sin(acc * tl.load(SNAKE + columns, columns < N, 0.0), FAST)
+        acc += tl.load(SNAKE + N + columns, columns < N, 0.0) * wave * wave
+    tl.store(Y + cells, acc, inside)
+
+
+@triton.jit(do_not_specialize=["rate", "history"])
+def _carry(X, STATE, FRAMES, rate, history, C: tl.constexpr, BH: tl.constexpr, PDL: tl.constexpr):
+    """For a frame that ends its chunk: the stream's state becomes its latest `history` inputs."""
+    begin(PDL)
+    frame, c = FRAMES + tl.program_id(0) * 4, tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    state, length, last = STATE + tl.load(frame) * history * C, (tl.load(frame + 1) + 1) * rate, tl.load(frame + 3)
+    wait(PDL)
+    if last != 0:
+        h = tl.arange(0, BH)[:, None]
+        live, fresh = (h < history) & (c < C), history - h <= length
+        new = tl.load(X + ((tl.program_id(0) + 1) * rate - history + h) * C + c, live & fresh, 0.0)
+        old = tl.load(state + (h + length) * C + c, live & ~fresh, 0.0)
+        tl.debug_barrier()
+        tl.store(state + h * C + c, tl.where(fresh, new, old), live)
+
+
+def plan(m: int, n: int, c: int, taps: int) -> tuple[int, int, int, int, int]:
+    """BM, BN, BK, warps and stages."""
+    whole = max(32, min(c & -c, 256))  # the largest block that divides the channels
+    if n == 1:
+        return 128, 16, min(whole, 64), 4, 3
+    if m * n >= 132 * 128 * 96:
+        return (128, 64, min(whole, 64), 4, 3) if taps == 1 and c < 768 else (128, 128, min(whole, 64), 4, 3)
+    if m * n >= 100 * 64 * 32:
+        return 64, 64, min(whole, 64), 4, 5
+    return 16, 16, whole, 2, 5
+
+
+def conv(x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None) -> Tensor:
+    m, (n, taps, c), history = len(x), layer.weight.shape, layer.state.shape[1]
+    y, rate = x.new_empty(m, n, dtype=torch.float32 if n == 1 else None), m // len(frames)
+    bm, bn, bk, warps, stages = plan(m, n, c, taps)
+    launch(
+        _conv, (triton.cdiv(m, bm) * triton.cdiv(n, bn),), x, layer.weight, layer.bias, layer.snake,
+        layer.state if history else None, frames, residual, raw, y, m, rate, layer.dilation, layer.skip, c, n, taps,
+        x.element_size() == 2, bm, bn, depth(x, c, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
+    )  # fmt: skip
+    if history:
+        launch(_carry, (len(frames), triton.cdiv(c, 128)), x, layer.state, frames, rate, history, c, block(history))
+    return y

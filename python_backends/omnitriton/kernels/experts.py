@@ -1,0 +1,162 @@
+"""A mixture of experts with no trip to the host, so that it runs inside a CUDA graph.
+
+A *pair* is one token and one of its experts. A token or two read their experts' weights pair by pair. More are
+grouped by expert, so that each expert's weights are read once.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, swiglu, wait
+from omnitriton.kernels.operands import Experts
+
+FEW_TOKENS = 2
+
+
+@triton.jit(do_not_specialize=["T"])
+def _route(
+    X, LOGITS, SLOTS, CHOSEN, WEIGHTS, SCALES, COUNTS, MEMBERS, T, K: tl.constexpr, BK: tl.constexpr,
+    EPS: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, TOP: tl.constexpr, SHARED: tl.constexpr, BP: tl.constexpr,
+    RENORMALISE: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Picks one token's experts, and works out its norm's scale. With MEMBERS, it joins those experts' lists."""
+    begin(PDL)
+    token, e, p, k = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BP), tl.arange(0, BK)
+    live, row = tl.load(SLOTS + token) >= 0, LOGITS + token * (E + (1 if SHARED > 0 else 0))
+    wait(PDL)
+    logits = tl.load(row + e, e < E, -float("inf"))
+    x = tl.load(X + token * K + k, k < K, 0.0).to(tl.float32)
+    odds = tl.where(e < E, tl.exp(logits - tl.max(logits)), -1.0)
+    total = tl.sum(tl.maximum(odds, 0.0))
+    chosen, weights = E + p - TOP, tl.zeros((BP,), tl.float32)
+    for place in tl.static_range(TOP):
+        best, expert = tl.max(odds, 0, return_indices=True)
+        chosen, weights = tl.where(p == place, tl.minimum(expert, E - 1), chosen), tl.where(p == place, best, weights)
+        odds = tl.where(e == expert, -1.0, odds)
+    weights /= tl.sum(weights) if RENORMALISE else total
+    if SHARED > 0:
+        weights = tl.where(p < TOP, weights, tl.sigmoid(tl.load(row + E)))
+    pairs, real = token * (TOP + SHARED) + p, p < TOP + SHARED
+    tl.store(CHOSEN + pairs, chosen, real)
+    tl.store(WEIGHTS + pairs, weights, real)
+    tl.store(SCALES + token, tl.rsqrt(tl.sum(x * x) / K + EPS))
+    if MEMBERS is not None:  # the order in a list varies from run to run, and no result depends on it
+        places = tl.atomic_add(COUNTS + chosen, 1, real & live, sem="relaxed")
+        tl.store(MEMBERS + chosen * T + places, pairs, real & live & (places < T))
+
+
+@triton.jit
+def _up_by_pair(
+    X, UP, CHOSEN, SCALES, INNER, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr,
+    BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    begin(PDL)
+    tile, pair, k = tl.program_id(0), tl.program_id(1), tl.arange(0, BK)[None, :]
+    rows, halves = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+    wait(PDL)
+    w = load_columns(UP + tl.load(CHOSEN + pair).to(tl.int64) * (N * K) + rows[:, None] * K + k, k, K, K == BK)
+    x = load_columns(X + pair // P * K + k, k, K, K == BK)
+    acc = tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :] * tl.load(SCALES + pair // P)
+    tl.store(INNER + pair * (N // 2) + halves, swiglu(acc, 1, BN), halves < N // 2)
+
+
+@triton.jit
+def _down_by_token(
+    INNER, DOWN, CHOSEN, WEIGHTS, X, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BP: tl.constexpr,
+    BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """BN outputs of one token, summed over all its experts and added to X."""
+    begin(PDL)
+    token, n = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
+    p, k = tl.arange(0, BP)[None, :, None], tl.arange(0, BK)[None, None, :]
+    live = (p < P) & (k < K)
+    wait(PDL)
+    experts = tl.load(CHOSEN + token * P + p, p < P, 0).to(tl.int64)
+    w = tl.load(DOWN + (experts * N + tl.minimum(n, N - 1)[:, None, None]) * K + k, live, 0.0)
+    inner = tl.load(INNER + (token * P + p) * K + k, live, 0.0) * tl.load(WEIGHTS + token * P + p, p < P, 0.0)
+    residual = tl.load(X + token * N + n, n < N, 0.0)
+    tl.store(X + token * N + n, residual + tl.sum(tl.sum(w.to(tl.float32) * inner, 2), 1), n < N)
+
+
+@triton.jit(do_not_specialize=["T"])
+def _by_expert(
+    X, W, FACTORS, COUNTS, MEMBERS, Y, T, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, UP: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """BN outputs of one expert for all its pairs. X has a row for each token if UP, else for each pair."""
+    begin(PDL)
+    tile, expert = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # the shared ones have most to do
+    n, k = tile * BN + tl.arange(0, BN), tl.arange(0, BK)[None, :]
+    ws = W + expert.to(tl.int64) * (N * K) + tl.minimum(n, N - 1)[:, None] * K + k
+    wait(PDL)
+    count = tl.minimum(tl.load(COUNTS + expert), T)
+    for start in range(0, count, BM):
+        m = start + tl.arange(0, BM)
+        pairs = tl.load(MEMBERS + expert * T + tl.minimum(m, count - 1))
+        source = pairs // P if UP else pairs
+        xs, acc = X + source[:, None] * K + k, tl.zeros((BN, BM), tl.float32)
+        for at in range(0, K, BK):
+            x, w = load_columns(xs + at, k + at, K, K % BK == 0), load_columns(ws + at, k + at, K, K % BK == 0)
+            acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
+        out, live = tl.trans(acc) * tl.load(FACTORS + source)[:, None], m[:, None] < count
+        if UP:
+            halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+            tl.store(Y + pairs[:, None] * (N // 2) + halves, swiglu(out, BM, BN), live & (halves < N // 2))
+        else:
+            tl.store(Y + pairs[:, None] * N + n[None, :], out, live & (n[None, :] < N))
+
+
+@triton.jit
+def _combine(
+    PARTS, SLOTS, COUNTS, X, P: tl.constexpr, N: tl.constexpr, E: tl.constexpr, BP: tl.constexpr, BE: tl.constexpr,
+    PDL: tl.constexpr,
+):  # fmt: skip
+    begin(PDL)
+    token, n, p = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512), tl.arange(0, BP)[:, None]
+    live = tl.load(SLOTS + token) >= 0
+    wait(PDL)
+    parts = tl.load(PARTS + (token * P + p) * N + n[None, :], (p < P) & (n[None, :] < N) & live, 0.0)
+    tl.store(X + token * N + n, tl.load(X + token * N + n, n < N, 0.0) + tl.sum(parts.to(tl.float32), 0), n < N)
+    if token + tl.program_id(1) == 0:
+        tl.store(COUNTS + tl.arange(0, BE), 0, tl.arange(0, BE) < E)
+
+
+def plan(rows_per_expert: float, k: int) -> tuple[int, int, int, int, int]:
+    """BM, BN, BK, warps and stages of a grouped product."""
+    if rows_per_expert <= 8:
+        return 16, 64, 128, 4, 4
+    return (32, 64, 128, 4, 3) if rows_per_expert <= 24 else (64, 128, 64, 4, 3)
+
+
+def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor) -> Tensor:
+    """Adds the experts' output to `x`. `logits` are the router's."""
+    tokens, (total, width, inner), each = len(x), layer.down.shape, layer.top_k + layer.shared
+    routed, span, few = total - layer.shared, triton.next_power_of_2(each), len(x) <= FEW_TOKENS
+    chosen, members = slots.new_empty(tokens, each), None if few else slots.new_empty(total, tokens)
+    weights, scales, hidden = (
+        logits.new_empty(tokens, each),
+        logits.new_empty(tokens),
+        x.new_empty(tokens * each, inner),
+    )
+    launch(
+        _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width, block(width),
+        layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise, warps=1,
+    )  # fmt: skip
+    if few:
+        grid = triton.cdiv(2 * inner, 4), tokens * each
+        launch(_up_by_pair, grid, x, layer.up, chosen, scales, hidden, each, 2 * inner, width, 4, block(width))
+        grid = triton.cdiv(width, 2), tokens
+        launch(_down_by_token, grid, hidden, layer.down, chosen, weights, x, each, width, inner, span, 2, block(inner))
+        return x
+    parts = x.new_empty(tokens * each, width)
+    for source, weight, factors, target in ((x, layer.up, scales, hidden), (hidden, layer.down, weights, parts)):
+        _, n, k = weight.shape
+        bm, bn, bk, warps, stages = plan(tokens * layer.top_k / routed, k)
+        launch(
+            _by_expert, (triton.cdiv(n, bn), total), source, weight, factors, layer.counts, members, target, tokens,
+            each, n, k, source is x, bm, bn, depth(x, k, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
+        )  # fmt: skip
+    grid = tokens, triton.cdiv(width, 512)
+    launch(_combine, grid, parts, slots, layer.counts, x, each, width, total, span, block(total))
+    return x

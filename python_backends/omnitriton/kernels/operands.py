@@ -1,0 +1,88 @@
+"""What the kernels and their plain twins take besides activations."""
+
+from dataclasses import dataclass, field
+from enum import IntEnum
+from typing import Any, Literal
+
+from torch import Tensor
+
+PAGE = 16  # positions in a page of the KV cache
+
+Epilogue = Literal["store", "add", "swiglu", "logits"]
+
+
+@dataclass(frozen=True)
+class Linear:
+    """With `eps`, the input is RMS-normalised first. The norm's gain is already folded into `weight`."""
+
+    weight: Tensor  # [outputs, inputs]; for swiglu, gate and up rows alternate
+    bias: Tensor | None = None
+    eps: float | None = None
+
+
+@dataclass(frozen=True)
+class Heads:
+    count: int
+    kv_count: int
+    width: int
+    window: int | None = None
+    gains: Tensor | None = None  # [2, width]: of the query's and the key's RMS norm
+    eps: float = 1e-6
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where the tokens of a step belong. All int32. Padding has a slot of -1, and is in no tile."""
+
+    slots: Tensor  # [tokens]: the row of the cache that each token's key and value go to
+    tiles: Tensor  # [tiles, 4]: first token, token count, its index in its sequence, and its page 0 in `pages`
+    pages: Tensor  # the page tables of all sequences, end to end
+    tile_tokens: int  # the most that a tile holds; 1 only if no sequence has two tokens in the step
+    memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
+
+
+@dataclass(frozen=True)
+class Experts:
+    """The last `shared` experts serve every token, weighted by the sigmoid of the router's last output."""
+
+    router: Linear  # its norm is the experts' too
+    up: Tensor  # [experts, 2 * inner, width], gate and up rows alternating
+    down: Tensor  # [experts, width, inner]
+    top_k: int
+    shared: int
+    renormalise: bool
+    counts: Tensor  # [experts] int32: the kernels' scratch, all zero between calls
+
+
+class Draw(IntEnum):
+    """The columns of one int32 row of sampling settings. The last three hold float32 bits."""
+
+    SLOT = 0  # the row of `seen`
+    SEED = 1
+    STEP = 2
+    BAN = 3  # a token is left out if its level in `bans` is at least this
+    TOP_K = 4  # 0 for no limit
+    TEMPERATURE = 5  # 0 for the likeliest token
+    TOP_P = 6
+    PENALTY = 7
+
+
+@dataclass(frozen=True)
+class Conv:
+    """A causal convolution over [time, channels]. A transposed one is written as two taps with wider outputs."""
+
+    weight: Tensor  # [outputs, taps, inputs]
+    bias: Tensor  # [outputs] float32
+    state: Tensor  # [slots, (taps - 1) * dilation, inputs]: each stream's latest inputs
+    dilation: int = 1
+    skip: int = 0  # a stream's first inputs that count as zero
+    snake: Tensor | None = None  # [2, outputs] float32: frequency and amplitude of the activation that follows
+
+
+class Frame(IntEnum):
+    """The columns of the int32 row that places one codec frame in a call."""
+
+    SLOT = 0  # its stream's row of every `Conv.state`
+    OFFSET = 1  # its index in its chunk
+    POSITION = 2  # its index in its stream
+    LAST = 3  # 1 if it ends its chunk; padding never does

@@ -1,0 +1,1 @@
+"""Finds Triton, writes a model repository for it, and runs it."""

@@ -1,0 +1,66 @@
+"""Writes a model repository: the committed one, with settings in its stages and a prefix on its names."""
+
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+from google.protobuf import text_format
+from tritonclient.grpc import model_config_pb2
+
+from omnitriton import settings
+from omnitriton.errors import SetupError
+from omnitriton.topology import STAGES
+
+PACKAGE = Path(__file__).parents[1]
+
+
+def template() -> Path:
+    """Inside the package when it is installed from a wheel, and at the top of a checkout."""
+    packaged = PACKAGE / "model_repository"
+    return packaged if packaged.is_dir() else PACKAGE.parents[1] / "model_repository"
+
+
+def resolve(given: Mapping[str, str | None]) -> settings.Settings:
+    """The command line's settings over the environment's. Paths become absolute, since Triton may run elsewhere."""
+    chosen = settings.parse(settings.from_environment() | {key: value for key, value in given.items() if value})
+    return msgspec.structs.replace(
+        chosen,
+        model=_absolute(chosen.model),
+        transcriber=_absolute(chosen.transcriber),
+        piper_voices=",".join(_absolute(name.strip()) for name in chosen.piper_voices.split(",")),
+    )
+
+
+def build(target: Path, chosen: settings.Settings, prefix: str = "") -> None:
+    """Models of the same names that an earlier build left in `target` are replaced. Others are left alone."""
+    if not re.fullmatch(r"([A-Za-z0-9][\w.-]*)?", prefix, re.ASCII):
+        raise SetupError(f"--prefix takes letters, digits, '_', '.' and '-', not {prefix!r}")
+    models = {source: target / f"{prefix}{source.name}" for source in sorted(template().iterdir())}
+    for source, folder in models.items():
+        if folder.exists() and (folder.samefile(source) or not _is_ours(source, folder)):
+            raise SetupError(f"{folder} is in the way: choose another folder, or rename our models with --prefix")
+    for source, folder in models.items():
+        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
+        (folder / "config.pbtxt").write_text(_configure(source, chosen, prefix))
+
+
+def _absolute(name: str) -> str:
+    return str(Path(name).absolute()) if name and Path(name).exists() else name
+
+
+def _is_ours(source: Path, folder: Path) -> bool:
+    own = next(file.name for file in (source / "1").iterdir() if file.is_file())
+    return (folder / "1" / own).is_file() and b"omnitriton" in (folder / "1" / own).read_bytes()
+
+
+def _configure(source: Path, chosen: settings.Settings, prefix: str) -> str:
+    text = (source / "config.pbtxt").read_text()
+    config = text_format.Parse(text, model_config_pb2.ModelConfig())
+    for step in config.ensemble_scheduling.step:
+        step.model_name = prefix + step.model_name
+    if source.name in STAGES:
+        for key, value in ({"model": chosen.model} | msgspec.to_builtins(chosen)).items():
+            config.parameters[key].string_value = str(value).lower() if isinstance(value, bool) else str(value)
+    return f"{text.splitlines()[0]}\n{text_format.MessageToString(config, as_utf8=False)}"

@@ -1,0 +1,143 @@
+"""The Llama- and Qwen-style transformer over a paged cache: thinkers, talkers, code predictors and codecs."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnitriton.errors import SetupError
+from omnitriton.kernels.operands import Experts, Heads, Layout, Linear
+from omnitriton.layers.rotary import Rotary
+from omnitriton.layers.weights import Weights
+
+
+@dataclass(frozen=True)
+class Variant:
+    """What an architecture fixes, and so leaves out of its config."""
+
+    head_norms: bool = True
+    qkv_bias: bool = False
+    layer_scales: bool = False
+    window: int | None = None
+    shared_expert: bool = False
+
+
+@dataclass(frozen=True)
+class Layer:
+    qkv: Linear
+    heads: Heads
+    out: Linear
+    mlp: tuple[Linear, Linear] | Experts
+
+
+def head_width(config: Any) -> int:
+    return getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+
+
+class Decoder:
+    """`config` is a transformers config. Norm gains and layer scales are folded into the matrices as they load."""
+
+    def __init__(self, weights: Weights, config: Any, variant: Variant) -> None:
+        if config.hidden_act != "silu":
+            raise SetupError(f"the activation {config.hidden_act} is not supported")
+        self.device, self.width = weights.device, config.hidden_size
+        self.layers = [_layer(weights / "layers" / at, config, variant, at) for at in range(config.num_hidden_layers)]
+        self.norm = weights.take("norm.weight", self.width), config.rms_norm_eps
+        self.heads = self.layers[0].heads
+        self.rotary = Rotary(config, self.heads.width, self.device.place)
+
+    @property
+    def bytes_per_position(self) -> int:
+        return len(self.layers) * 2 * self.heads.kv_count * self.heads.width * self.device.dtype.itemsize
+
+    def new_cache(self, slots: int) -> list[Tensor]:
+        return list(self.device.empty(len(self.layers), slots, 2, self.heads.kv_count, self.heads.width))
+
+    def __call__(self, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout) -> Tensor:
+        """Updates `x` [tokens, width] in place. The final norm is left to whatever reads it."""
+        for index in range(len(self.layers)):
+            self.run_layer(index, x, rope, cache, layout)
+        return x
+
+    def run_layer(self, index: int, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout) -> None:
+        ops, layer = self.device.ops, self.layers[index]
+        ops.linear(
+            ops.attention(ops.linear(x, layer.qkv), layer.heads, rope, cache[index], layout), layer.out, "add", x
+        )
+        if isinstance(layer.mlp, Experts):
+            ops.experts(x, layer.mlp, layout.slots)
+        else:
+            ops.linear(ops.linear(x, layer.mlp[0], "swiglu"), layer.mlp[1], "add", x)
+
+    def final_norm(self, x: Tensor) -> Tensor:
+        return self.device.ops.normalise(x, self.norm[1]) * self.norm[0]
+
+
+def _layer(weights: Weights, config: Any, variant: Variant, index: int) -> Layer:
+    width, eps, head, attention = config.hidden_size, config.rms_norm_eps, head_width(config), weights / "self_attn"
+    sizes = {"q": config.num_attention_heads * head} | dict.fromkeys("kv", config.num_key_value_heads * head)
+    biased = getattr(config, "attention_bias", False)
+
+    def scaled(name: str, weight: Tensor, bias: Tensor | None = None) -> Linear:
+        if not variant.layer_scales:
+            return weights.linear(weight, bias)
+        scale = weights.take(f"{name}_layer_scale.scale", width)
+        return weights.linear(weight * scale[:, None], None if bias is None else bias * scale)
+
+    qkv = weights.linear(
+        torch.cat([attention.take(f"{name}_proj.weight", size, width) for name, size in sizes.items()]),
+        torch.cat([attention.take(f"{name}_proj.bias", size) for name, size in sizes.items()])
+        if biased or variant.qkv_bias
+        else None,
+        (weights.take("input_layernorm.weight", width), eps),
+    )
+    gains = torch.stack([attention.take(f"{name}_norm.weight", head) for name in "qk"]) if variant.head_norms else None
+    heads = Heads(config.num_attention_heads, config.num_key_value_heads, head, variant.window, gains, eps)
+    out_bias = attention.take("o_proj.bias", width) if biased else None
+    out = scaled("self_attn", attention.take("o_proj.weight", width, sizes["q"]), out_bias)
+    norm = weights.take("post_attention_layernorm.weight", width), eps
+    if variant.shared_expert or _is_sparse(config, index):
+        return Layer(qkv, heads, out, _experts(weights / "mlp", config, variant, norm))
+    up, down = _mlp(weights / "mlp", width, config.intermediate_size)
+    return Layer(qkv, heads, out, (weights.linear(up, norm=norm), scaled("mlp", down)))
+
+
+def _is_sparse(config: Any, index: int) -> bool:
+    if not getattr(config, "num_experts", 0):
+        return False
+    return index not in (config.mlp_only_layers or ()) and (index + 1) % config.decoder_sparse_step == 0
+
+
+def _alternate(gate: Tensor, up: Tensor) -> Tensor:
+    return torch.stack([gate, up], -2).flatten(-3, -2)
+
+
+def _mlp(weights: Weights, width: int, inner: int) -> tuple[Tensor, Tensor]:
+    gate, up = (weights.take(f"{name}_proj.weight", inner, width) for name in ("gate", "up"))
+    return _alternate(gate, up), weights.take("down_proj.weight", width, inner)
+
+
+def _experts(weights: Weights, config: Any, variant: Variant, norm: tuple[Tensor, float]) -> Experts:
+    count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
+    router = weights.take("gate.weight", count, width)
+    up = _alternate(
+        *(weights.stack(f"experts.{{}}.{name}_proj.weight", count, inner, width) for name in ("gate", "up"))
+    )
+    down = weights.stack("experts.{}.down_proj.weight", count, width, inner)
+    if variant.shared_expert:  # cut into pieces of the routed experts' size, so that the same kernels run it
+        shared_up, shared_down = _mlp(weights / "shared_expert", width, config.shared_expert_intermediate_size)
+        padding = -config.shared_expert_intermediate_size % inner
+        up = torch.cat([up, F.pad(shared_up, (0, 0, 0, 2 * padding)).view(-1, 2 * inner, width)])
+        down = torch.cat([down, F.pad(shared_down, (0, padding)).view(width, -1, inner).transpose(0, 1)])
+        router = torch.cat([router, weights.take("shared_expert_gate.weight", 1, width)])
+    return Experts(
+        weights.linear(router, norm=norm),
+        up.mul_(norm[0]),
+        down,
+        top_k=config.num_experts_per_tok,
+        shared=len(up) - count,
+        renormalise=config.norm_topk_prob,
+        counts=weights.device.zeros(len(up), dtype=torch.int32),
+    )

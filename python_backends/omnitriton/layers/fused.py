@@ -1,0 +1,39 @@
+"""The operations as GPU kernels. None reads a tensor on the host, so a whole step can be one CUDA graph."""
+
+from torch import Tensor
+
+from omnitriton.kernels import attention, conv, experts, linear, sampling
+from omnitriton.kernels.operands import Conv, Epilogue, Experts, Heads, Layout, Linear
+from omnitriton.layers.plain import PlainOps
+
+
+class FusedOps(PlainOps):
+    graphable = True
+
+    def tile_tokens(self, heads: Heads) -> int:
+        return attention.tile_tokens(heads)
+
+    def embed(self, ids: Tensor, table: Tensor) -> Tensor:
+        return linear.embed(ids, table)
+
+    def normalise(self, x: Tensor, eps: float) -> Tensor:
+        return linear.normalise(x, eps)
+
+    def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
+        if len(x) > linear.MOST_ROWS:
+            return super().linear(x, layer, epilogue, into)
+        return linear.linear(x, layer, epilogue, into)
+
+    def attention(self, qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+        return attention.attention(qkv, heads, rope, cache, layout)
+
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor) -> Tensor:
+        return experts.experts(x, linear.linear(x, layer.router, "logits"), layer, slots)
+
+    def sample(self, logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int) -> None:
+        sampling.sample(logits, draws, seen, bans, out, group)
+
+    def conv(
+        self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None
+    ) -> Tensor:
+        return conv.conv(x, layer, frames, residual, raw)

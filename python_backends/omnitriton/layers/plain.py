@@ -1,0 +1,186 @@
+"""The operations in plain PyTorch. They run anywhere, and they define what the fused kernels must compute."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnitriton.kernels.operands import PAGE, Conv, Draw, Epilogue, Experts, Frame, Heads, Layout, Linear
+
+
+class PlainOps:
+    graphable = False  # some of these read tensors on the host, which a graph cannot record
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        """A `Linear`'s weight, in the form that `linear` is fastest with."""
+        return weight
+
+    def tile_tokens(self, heads: Heads) -> int:
+        """The most tokens of one sequence that `attention` takes in one tile."""
+        return 512
+
+    def embed(self, ids: Tensor, table: Tensor) -> Tensor:
+        """For [rows, parts] ids, the sum of each row's vectors. A negative id adds nothing."""
+        return (F.embedding(ids.clamp(min=0), table) * (ids >= 0)[..., None]).sum(1)
+
+    def normalise(self, x: Tensor, eps: float) -> Tensor:
+        return F.rms_norm(x, x.shape[-1:], eps=eps)
+
+    def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
+        """The product as it is, added to `into`, through swiglu, or as float32 logits."""
+        y = self._product(x if layer.eps is None else self.normalise(x, layer.eps), layer)
+        if into is not None:
+            return into.add_(y)
+        return _swiglu(y) if epilogue == "swiglu" else y.float() if epilogue == "logits" else y
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        return F.linear(x, layer.weight, layer.bias)
+
+    def attention(self, qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
+        """Stores the step's keys and values in `cache` [slots, 2, kv heads, width], and attends to each history.
+
+        `rope` is [tokens, 2, width]: the factors of a head, and of the head with its halves swapped.
+        """
+        qk, v = qkv.unflatten(1, (-1, heads.width)).split([heads.count + heads.kv_count, heads.kv_count], 1)
+        if heads.gains is not None:
+            q, k = self.normalise(qk, heads.eps).split([heads.count, heads.kv_count], 1)
+            qk = torch.cat([q * heads.gains[0], k * heads.gains[1]], 1)
+        qk = (qk * rope[:, :1] + qk.roll(heads.width // 2, -1) * rope[:, 1:]).to(v.dtype)
+        if "groups" not in layout.memo:
+            layout.memo.update(groups=_attention_groups(layout, heads.window), live=(layout.slots >= 0).nonzero()[:, 0])
+        q, live = qk[:, : heads.count], layout.memo["live"]
+        cache[layout.slots[live]] = torch.stack([qk[:, heads.count :], v], 1)[live]
+        out = torch.zeros_like(q)
+        for tokens, slots, visible in layout.memo["groups"]:
+            keys, values = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape).permute(2, 0, 3, 1, 4)
+            mixed = F.scaled_dot_product_attention(q[tokens].transpose(1, 2), keys, values, visible, enable_gqa=True)
+            out[tokens] = mixed.transpose(1, 2)
+        return out.flatten(1)
+
+    def route(self, x: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
+        """Each token's experts and their weights, [tokens, top_k + shared] each."""
+        logits, routed = self.linear(x, layer.router, "logits"), len(layer.up) - layer.shared
+        weights, chosen = logits[:, :routed].softmax(1).topk(layer.top_k)
+        if layer.renormalise:
+            weights = weights / weights.sum(1, keepdim=True)
+        shared = torch.arange(routed, len(layer.up), device=x.device).expand(len(x), -1)
+        return torch.cat([chosen, shared], 1), torch.cat([weights, logits[:, -1:].sigmoid().expand_as(shared)], 1)
+
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor) -> Tensor:
+        """Adds the experts' output to `x`."""
+        assert layer.router.eps is not None
+        chosen, weights = self.route(x, layer)
+        normed, total = self.normalise(x, layer.router.eps), torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen[slots >= 0].unique().tolist():
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            y = F.linear(_swiglu(F.linear(normed[tokens], layer.up[expert])), layer.down[expert])
+            total.index_add_(0, tokens, y * weights[tokens, places, None])
+        return x.add_(total)
+
+    def sample(self, logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int) -> None:
+        """Draws `out` [rows] by the settings in `draws`, and marks each token in `seen`. `group` varies the noise."""
+        settings = draws.cpu().numpy()
+        for row, (whole, real) in enumerate(zip(settings.tolist(), settings.view(np.float32).tolist(), strict=True)):
+            scores, repeated, penalty = logits[row], seen[whole[Draw.SLOT]], real[Draw.PENALTY]
+            if penalty != 1:
+                scores = torch.where(
+                    repeated.bool(), torch.where(scores > 0, scores / penalty, scores * penalty), scores
+                )
+            if bans is not None:
+                scores = scores.masked_fill(bans >= whole[Draw.BAN], -torch.inf)
+            if temperature := real[Draw.TEMPERATURE]:
+                scores, ids = _candidates(scores / temperature, whole[Draw.TOP_K], real[Draw.TOP_P])
+                token = int(ids[(scores + _noise(ids, whole[Draw.SEED], whole[Draw.STEP] * 64 + group)).argmax()])
+            else:
+                token = int(scores.argmax())
+            out[row], repeated[token] = token, 1
+
+    def conv(
+        self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None
+    ) -> Tensor:
+        """Convolves each chunk of `x` after its stream's state, adds `residual`, copies that to `raw`, and activates.
+
+        A single output channel is audio, and stays in float32.
+        """
+        outputs, history, rate = len(layer.weight), layer.state.shape[1], len(x) // len(frames)
+        y = x.new_zeros(len(x), outputs, dtype=torch.float32)
+        for end, frame in enumerate(frames.tolist(), 1):
+            if frame[Frame.LAST]:
+                rows = slice((end - frame[Frame.OFFSET] - 1) * rate, end * rate)
+                window = torch.cat([layer.state[frame[Frame.SLOT]], x[rows]])
+                window[: max(0, layer.skip + history - (frame[Frame.POSITION] - frame[Frame.OFFSET]) * rate)] = 0
+                layer.state[frame[Frame.SLOT]] = window[len(window) - history :]
+                reach = window.unfold(0, history + 1, 1)[..., :: layer.dilation].mT
+                y[rows] = F.linear(reach.reshape(len(reach), -1), layer.weight.flatten(1))
+        y += layer.bias if residual is None else layer.bias + residual
+        if raw is not None:
+            raw.copy_(y)
+        if layer.snake is not None:
+            y += layer.snake[1] * (y * layer.snake[0]).sin().square()
+        return y if outputs == 1 else y.to(x.dtype)
+
+
+class PackedOps(PlainOps):
+    """For CPUs. With oneDNN's packed weights, a batch of eight costs little more than one row."""
+
+    def matrix(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+
+    def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+
+
+def _swiglu(pairs: Tensor) -> Tensor:
+    return F.silu(pairs[:, 0::2]) * pairs[:, 1::2]
+
+
+class _Group(NamedTuple):
+    tokens: Tensor  # [tiles, count]
+    slots: Tensor  # [tiles, history]
+    visible: Tensor  # [tiles, 1, count, history]
+
+
+def _attention_groups(layout: Layout, window: int | None) -> list[_Group]:
+    """Tiles with the same number of tokens and histories of like length, so that each group is one padded batch."""
+    alike, groups, device = defaultdict(list), [], layout.slots.device
+    for first, count, index, table in layout.tiles.tolist():
+        low = max(0, index - window + 1) if window else 0
+        if count:
+            alike[count, max(index + count - low, 128).bit_length()].append((first, index, table, low))
+    for (count, _), tiles in alike.items():
+        firsts, indices, tables, lows = torch.tensor(tiles, device=device).T[..., None]
+        within = torch.arange(count, device=device)
+        history = lows + torch.arange(int((indices - lows).max()) + count, device=device)
+        age = (indices + within)[:, None, :, None] - history[:, None, None]
+        written = torch.minimum(history, indices + count - 1)  # padding must not read a slot that may hold NaN
+        slots = layout.pages[tables + written // PAGE] * PAGE + written % PAGE
+        groups.append(_Group(firsts + within, slots, (age >= 0) & (age < (window or torch.inf))))
+    return groups
+
+
+def _candidates(scores: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:
+    ids = torch.arange(len(scores), device=scores.device)
+    if 0 < top_k < len(scores):
+        ids = ids[scores >= scores.topk(top_k).values[-1]]
+    if top_p < 1:
+        ordered, order = scores[ids].sort(descending=True)
+        ids = ids[order[: int((ordered.softmax(0).cumsum(0) < top_p).sum()) + 1]]
+    return scores[ids], ids
+
+
+def _mix(x: np.ndarray) -> np.ndarray:
+    x = (x ^ (x >> 16)) * np.uint32(0x7FEB352D)
+    x = (x ^ (x >> 15)) * np.uint32(0x846CA68B)
+    return x ^ (x >> 16)
+
+
+def _noise(ids: Tensor, seed: int, counter: int) -> Tensor:
+    """Gumbel noise that depends on nothing but its arguments, so a seed's result is the same in any batch."""
+    key = _mix(_mix(np.array([seed], np.uint32)) + np.uint32(counter))
+    uniform = ((_mix(_mix(ids.cpu().numpy().astype(np.uint32)) ^ key) >> 9).astype(np.float32) + 0.5) / np.float32(
+        2**23
+    )
+    return torch.from_numpy(-np.log(-np.log(uniform))).to(ids.device)

@@ -1,0 +1,49 @@
+"""The code predictor: given a talker's state and a frame's first code, it draws the frame's other codes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnitriton.errors import SetupError
+from omnitriton.kernels.operands import PAGE, Layout
+from omnitriton.layers.decoder import Decoder, Variant
+from omnitriton.layers.weights import Weights
+
+
+class CodePredictor:
+    """Each frame starts with an empty cache and fits one page, so every pass's layout is known beforehand."""
+
+    def __init__(self, weights: Weights, config: Any, groups: int) -> None:
+        if groups > PAGE:
+            raise SetupError(f"a frame of {groups} codes is not supported: the most is {PAGE}")
+        self.groups, self.vocabulary, self._device = groups, config.vocab_size, weights.device
+        self._decoder = Decoder(weights / "model", config, Variant())
+        heads = weights.stack("lm_head.{}.weight", groups - 1, config.vocab_size, config.hidden_size)
+        self._heads = [weights.linear(head, norm=self._decoder.norm) for head in heads]
+
+    def allocate(self, rows: int) -> None:
+        place = self._device.place
+        self._cache = self._decoder.new_cache(rows * PAGE)
+        self._seen = self._device.zeros(rows + 1, self.vocabulary, dtype=torch.int8)
+        self._pages = row = torch.arange(rows, dtype=torch.int32, device=place)
+        self._passes = []  # the first takes two positions: the talker's state and the first code
+        for start, count in [(0, 2), *((start, 1) for start in range(2, self.groups))]:
+            indices = torch.arange(start, start + count, dtype=torch.int32, device=place).repeat(rows)
+            tiles = torch.stack([row * count, torch.full_like(row, count), torch.full_like(row, start), row], 1)
+            rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
+            self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
+
+    def __call__(self, state: Tensor, tables: list[Tensor], draws: Tensor, codes: Tensor) -> None:
+        """Fills `codes` [rows, groups] from its second column on. `tables` embed each group's codes."""
+        ops, rows = self._device.ops, len(state)
+        self._seen.zero_()
+        for group, (count, slots, tiles, rope) in enumerate(self._passes, 1):
+            x = ops.embed(codes[:, group - 1 : group], tables[group - 1])
+            if count == 2:
+                x = torch.stack([state, x], 1).flatten(0, 1)
+            self._decoder(
+                x, rope[: len(x)], self._cache, Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count)
+            )
+            logits = ops.linear(x[count - 1 :: count].contiguous(), self._heads[group - 1], "logits")
+            ops.sample(logits, draws, self._seen, None, codes[:, group], group)

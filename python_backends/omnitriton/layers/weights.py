@@ -1,0 +1,106 @@
+"""Where a model's tensors come from. A model asks for each by its name and shape on disk."""
+
+import copy
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+
+import safetensors
+import torch
+from torch import Tensor
+
+from omnitriton.errors import SetupError
+from omnitriton.kernels.operands import Linear
+from omnitriton.layers.device import Device
+from omnitriton.layers.plain import PlainOps
+
+
+class Weights:
+    """`weights / "layers" / 3` is the same source, with that before every name."""
+
+    def __init__(self, device: Device) -> None:
+        self.device, self._prefix = device, ""
+
+    def __truediv__(self, part: str | int) -> "Weights":
+        scoped = copy.copy(self)
+        scoped._prefix = f"{self._prefix}{part}."
+        return scoped
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self._read([self._prefix + name], shape)[0]
+
+    def stack(self, pattern: str, count: int, *shape: int) -> Tensor:
+        """The tensors whose names are `pattern` with each index in place of `{}`."""
+        return self._read([self._prefix + pattern.format(index) for index in range(count)], shape)
+
+    def linear(self, weight: Tensor, bias: Tensor | None = None, norm: tuple[Tensor, float] | None = None) -> Linear:
+        """`norm` is the gain and epsilon of an RMS norm before the product."""
+        weight = weight if norm is None else weight * norm[0]
+        return Linear(self.device.ops.matrix(weight.contiguous()), bias, norm[1] if norm else None)
+
+    def fill(self, module: torch.nn.Module) -> None:
+        """Loads a transformers module whose names in memory are its names on disk."""
+        for name, tensor in module.state_dict().items():
+            tensor.copy_(self.take(name, *tensor.shape))
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        raise NotImplementedError
+
+
+class SavedWeights(Weights):
+    """Safetensors files. Only the tensors that a stage asks for are read."""
+
+    def __init__(self, device: Device, files: Sequence[Path]) -> None:
+        super().__init__(device)
+        self._files = {}
+        for path in files:
+            try:
+                file = safetensors.safe_open(path, "pt")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise SetupError(f"{path} cannot be read: {error}") from None
+            self._files.update(dict.fromkeys(file.keys(), file))
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        stacked = self.device.empty(len(names), *shape)
+        for name, target in zip(names, stacked, strict=True):
+            if name not in self._files:
+                raise SetupError(f"the checkpoint has no tensor {name}")
+            if (saved := self._files[name].get_tensor(name)).shape != shape:
+                raise SetupError(f"{name} has the shape {list(saved.shape)}, but config.json implies {list(shape)}")
+            target.copy_(saved)
+        return stacked
+
+
+class RandomWeights(Weights):
+    """For `--load-format dummy`. A name gives the same tensor in every stage and every run on the same device.
+
+    The scales keep signals alive and embeddings dominant, so that routers spread tokens and audio does not clip.
+    """
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        name, tensor = names[0], self.device.empty(len(names), *shape)
+        generator = torch.Generator(self.device.place).manual_seed(zlib.crc32(name.encode()))
+        if len(shape) == 1:
+            gain = name.endswith("weight")
+            return tensor.normal_(float(gain), 0.1 if gain else 0.05, generator=generator)
+        if any(word in name for word in ("embed_tokens", "embedding")):
+            return tensor.normal_(0, 1, generator=generator)
+        quiet = len(shape) == 3 or any(word in name for word in ("o_proj", "down_proj"))
+        return tensor.normal_(0, (0.3 if quiet else 1) / math.sqrt(math.prod(shape[1:])), generator=generator)
+
+
+class Inventory(Weights):
+    """Holds no data: it lists what a model asks for, to size it before anything is loaded."""
+
+    def __init__(self, dtype: torch.dtype) -> None:
+        super().__init__(Device(torch.device("meta"), dtype, PlainOps()))
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * self.device.dtype.itemsize
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        self.shapes.update(dict.fromkeys(names, shape))
+        return self.device.empty(len(names), *shape)

@@ -1,0 +1,129 @@
+"""Users' media files to arrays. PyAV is imported on use, so WAV works on hosts that lack it."""
+
+import io
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import soundfile
+import soxr
+from PIL import Image, ImageOps
+
+from omnitriton.errors import RequestError
+from omnitriton.messages import Attachment
+
+LONGEST_AUDIO = 3600  # seconds
+VIDEO_FPS, FEWEST_FRAMES, MOST_FRAMES = 2, 4, 64
+PICTURES = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
+# Playlist formats are left out: they would make FFmpeg open the files and URLs that they name.
+CONTAINERS = "wav,w64,aiff,caf,mp3,aac,flac,ogg,amr,asf,mov,matroska,avi,mpegts,gif"
+EXPECTED = {
+    "audio": "WAV, MP3, M4A, FLAC, Ogg or WebM",
+    "image": "PNG, JPEG, WebP, GIF, BMP or TIFF",
+    "video": "MP4, MOV, WebM, MKV or AVI",
+}
+
+
+class Video(NamedTuple):
+    frames: np.ndarray  # [count, height, width, 3]
+    fps: float
+
+
+@contextmanager
+def _reading(file: Attachment) -> Iterator[io.BytesIO]:
+    try:
+        yield io.BytesIO(file.data)
+    except RequestError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise RequestError(file.field, str(error)) from error
+    except Exception as error:  # decoders raise every kind of error on a damaged file
+        raise RequestError(file.field, f"the file is damaged, or is not {EXPECTED[file.kind]}") from error
+
+
+def _container(source: io.BytesIO) -> Any:
+    import av
+
+    return av.open(source, container_options={"format_whitelist": CONTAINERS}, metadata_errors="ignore")
+
+
+def read_audio(file: Attachment, rate: int) -> np.ndarray:
+    """Mono float32 samples at `rate`."""
+    samples = read_soundtrack(file, rate)
+    if not len(samples):
+        raise RequestError(file.field, "the file holds no sound")
+    return samples
+
+
+def read_soundtrack(file: Attachment, rate: int) -> np.ndarray:
+    """As `read_audio`, but empty if the file has no sound."""
+    with _reading(file) as source:
+        blocks = _wav_blocks(source) if file.data[8:12] == b"WAVE" else _container_blocks(source)
+        samples = _resample(blocks, rate, file.field)
+    if not np.isfinite(samples).all():
+        raise RequestError(file.field, "the file holds samples that are not numbers")
+    return samples
+
+
+def _wav_blocks(source: io.BytesIO) -> Iterator[tuple[np.ndarray, int]]:
+    with soundfile.SoundFile(source) as wav:
+        while len(block := wav.read(wav.samplerate, dtype="float32", always_2d=True)):
+            yield block.mean(1), wav.samplerate
+
+
+def _container_blocks(source: io.BytesIO) -> Iterator[tuple[np.ndarray, int]]:
+    import av
+
+    to_float = av.AudioResampler("fltp")
+    with _container(source) as container:
+        for frame in container.decode(audio=0) if container.streams.audio else ():
+            for block in to_float.resample(frame):
+                yield block.to_ndarray().mean(0), block.sample_rate
+
+
+def _resample(blocks: Iterable[tuple[np.ndarray, int]], rate: int, field: str) -> np.ndarray:
+    pieces, seconds, source_rate = [np.empty(0, np.float32)], 0.0, rate
+    for block, source_rate in blocks:
+        pieces.append(block)
+        seconds += len(block) / source_rate
+        if seconds > LONGEST_AUDIO:
+            raise RequestError(field, f"the sound is longer than {LONGEST_AUDIO} seconds")
+    samples = np.concatenate(pieces)
+    return samples if source_rate == rate else soxr.resample(samples, source_rate, rate)
+
+
+def read_image(file: Attachment) -> Image.Image:
+    """Upright RGB, with white behind whatever is transparent."""
+    with _reading(file) as source:
+        picture = ImageOps.exif_transpose(Image.open(source, formats=PICTURES))
+        if picture.mode.startswith("I;16"):  # Pillow would clip these to white
+            picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+
+
+def read_video(file: Attachment) -> Video:
+    """An even number of evenly spaced upright frames: two a second, within the limits above."""
+    with _reading(file) as source:
+        count, seconds = _measure_video(source, file.field)
+        wanted = min(max(int(seconds * VIDEO_FPS), FEWEST_FRAMES), MOST_FRAMES, max(count, 2)) // 2 * 2
+        picks = np.linspace(0, count - 1, wanted).round().astype(int).tolist()
+        with _container(io.BytesIO(file.data)) as container:
+            container.streams.video[0].thread_type = "AUTO"
+            kept = {at: _upright(frame) for at, frame in enumerate(container.decode(video=0)) if at in picks}
+        return Video(np.stack([kept[min(at, max(kept))] for at in picks]), wanted / seconds)
+
+
+def _measure_video(source: io.BytesIO, field: str) -> tuple[int, float]:
+    """Frames and seconds, from the packets: a browser's recording has neither in its header."""
+    with _container(source) as container:
+        if not container.streams.video:
+            raise RequestError(field, "the file holds no video")
+        stream = container.streams.video[0]
+        stamps = [packet.pts or packet.dts or 0 for packet in container.demux(stream) if packet.size]
+        span = float((max(stamps) - min(stamps)) * stream.time_base)
+    return len(stamps), span * len(stamps) / (len(stamps) - 1) if span else 1.0
+
+
+def _upright(frame: Any) -> np.ndarray:
+    return np.rot90(frame.to_ndarray(format="rgb24"), round(frame.rotation / 90))

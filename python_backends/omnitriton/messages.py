@@ -1,0 +1,194 @@
+"""What fronts and stages say to each other. Internal: any of it may change between releases.
+
+Any Triton client can call a stage, so everything is typed and validated, and nothing is pickled.
+"""
+
+from typing import Any, Literal
+
+import msgspec
+from msgspec import Struct
+
+from omnitriton.parameters import Parameters
+
+Reason = Literal["stop", "length", "tool_calls"]
+MediaKind = Literal["audio", "image", "video"]
+
+
+class Array(Struct, frozen=True):
+    dtype: Literal["float32", "bfloat16", "float16", "int16"]
+    shape: tuple[int, ...]
+    data: bytes
+
+
+class Attachment(Struct, frozen=True):
+    """A media file as the caller sent it. `field` says where, for error messages."""
+
+    kind: MediaKind
+    data: bytes
+    field: str
+
+
+class Turn(Struct, frozen=True):
+    role: str
+    parts: list[str | Attachment]
+    tool_calls: list[dict[str, Any]] = []
+
+
+class Media(Struct, frozen=True):
+    """A run of prompt positions that hold vectors instead of tokens."""
+
+    start: int
+    mark: int  # a digest of the whole prompt up to this run's end, for the prefix caches
+    vectors: Array  # [positions, depth, width]: the first of `depth` is the input, the rest join later layers
+    offsets: Array  # [positions, 3]: rotary time, row and column, from the run's first position
+    extent: float  # the offset of the position that follows the run
+    interleaved: bool = False  # a video's frames and its sound
+
+
+class Body(Struct, frozen=True, tag=True):
+    """The content of one message."""
+
+
+class Open(Body, frozen=True):
+    """Only these create a stream in a stage. Anything else for an unknown stream is dropped."""
+
+
+class Chat(Open, frozen=True):
+    """Front to encoder. `field` is the input that held the conversation."""
+
+    turns: list[Turn]
+    field: str
+    parameters: Parameters
+    voice: str | None = None
+    tools: list[dict[str, Any]] = []
+
+
+class Transcription(Open, frozen=True):
+    """Front to encoder."""
+
+    audio: Attachment
+    parameters: Parameters
+    language: str | None = None
+
+
+class Speech(Open, frozen=True):
+    """Front to talker."""
+
+    text: str
+    parameters: Parameters
+    voice: str | None = None
+    instructions: str | None = None
+    language: str | None = None
+    ref_audio: bytes | None = None
+    ref_text: str | None = None
+    speaker_embedding: str | None = None
+
+
+class Prompt(Open, frozen=True):
+    """Encoder to thinker. With no `voice`, the reply is not spoken."""
+
+    tokens: list[int]
+    field: str
+    parameters: Parameters
+    media: list[Media] = []
+    voice: str | None = None
+    tools: bool = False
+
+
+class Voicing(Open, frozen=True):
+    """Thinker to talker: `Text` follows. The prompt's media now hold the thinker's hidden states."""
+
+    prompt: Prompt
+
+
+class Decoding(Open, frozen=True):
+    """Talker to code2wav: `Frames` follow."""
+
+    voice: str
+
+
+class Text(Body, frozen=True):
+    text: str
+    tokens: list[int] = []
+
+
+class ToolCalls(Body, frozen=True):
+    json: str
+
+
+class Frames(Body, frozen=True):
+    """Codes or latents, one row for each frame."""
+
+    frames: Array
+
+
+class Audio(Body, frozen=True):
+    pcm: bytes
+
+
+class Consumed(Body, frozen=True):
+    """To the stage before, by way of the front: one of its chunks has been worked through."""
+
+
+class Close(Body, frozen=True):
+    """To the next stage: no more chunks will come."""
+
+
+class Done(Body, frozen=True):
+    """To the front: this stage has ended the stream. With `last`, no later stage ever had it."""
+
+    reason: Reason
+    last: bool
+    usage: tuple[int, int] | None = None  # tokens in and out
+
+
+class Failed(Body, frozen=True):
+    message: str
+    callers_fault: bool = False
+
+
+class Abort(Body, frozen=True):
+    """Follows the stream's chunks through every stage, and comes back to the front."""
+
+
+class Message(Struct, frozen=True, array_like=True):
+    """An encoded `Body`, or with `more` a slice of one. Stages on the way pass it on unread."""
+
+    source: str
+    to: str
+    stream: str
+    payload: bytes
+    more: bool = False
+
+
+class Capabilities(Struct, frozen=True):
+    family: str
+    model: str
+    inputs: list[str]
+    outputs: list[str]
+    voices: list[str]  # the first is the default
+
+
+class Report(Struct, frozen=True):
+    stage: str
+    streams: int
+    counters: dict[str, int]
+    capabilities: Capabilities
+
+
+class Envelope(Struct, frozen=True, array_like=True):
+    """One unary trip through an ensemble. It stops at `wait_at` until that stage has messages for `owner`."""
+
+    owner: str
+    wait_at: str | None = None
+    messages: list[Message] = []
+    reports: list[Report] | None = None  # if a list, each stage adds its own
+
+
+encode = msgspec.msgpack.encode
+decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+decode_body = msgspec.msgpack.Decoder(
+    (Chat | Transcription | Speech | Prompt | Voicing | Decoding)
+    | (Text | ToolCalls | Frames | Audio | Consumed)
+    | (Close | Done | Failed | Abort)
+).decode

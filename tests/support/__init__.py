@@ -1,0 +1,1 @@
+"""What the tests share: media files, the reference model, and ways to reach a server."""

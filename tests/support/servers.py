@@ -1,0 +1,88 @@
+"""The real server, and what tests ask of it."""
+
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import tritonclient.grpc
+
+from omnitriton.backends.transport import Assembler, pack
+from omnitriton.client import Client
+from omnitriton.launch.server import free_port, run_triton
+from omnitriton.messages import Done, Envelope, Failed, decode_envelope, encode
+from tools.local import Trace
+
+ROOT = Path(__file__).parents[2]
+OMNITRITON = str(Path(sys.executable).with_name("omnitriton"))
+
+
+class Running:
+    def __init__(self, process, port, prefix=""):
+        self.process, self.port, self.prefix = process, port, prefix
+        self.url, self.http = f"127.0.0.1:{port + 1}", f"127.0.0.1:{port}"
+        self.client = Client(self.url, prefix=prefix, timeout=300)
+
+    def wait_until_idle(self):
+        """Fails unless every stage lets go of every stream and every page."""
+
+        def held():
+            stages = self.client.status()["stages"]
+            keys = ("streams", "running", "waiting", "cache_tokens_used")
+            return {(name, key): stage[key] for name, stage in stages.items() for key in keys if stage.get(key)}
+
+        wait_for(lambda: not held(), held)
+
+    def command(self, *arguments, **options):
+        line = [OMNITRITON, *map(str, arguments), "--url", self.url, "--prefix", self.prefix]
+        return subprocess.run(line, capture_output=True, text=True, timeout=300, **options)
+
+    def envelope(self, stage, payload):
+        tensor = tritonclient.grpc.InferInput("in", [len(payload)], "UINT8")
+        with tritonclient.grpc.InferenceServerClient(self.url) as client:
+            result = client.infer(self.prefix + stage, [tensor.set_data_from_numpy(np.frombuffer(payload, np.uint8))])
+        return decode_envelope(result.as_numpy("out").tobytes())
+
+    def trace(self, opening, stages):
+        """Carries a stream through the server's stages one after another, as a front would, to see between them."""
+        owner, trace, assembler = f"test {time.monotonic()}", Trace(), Assembler()
+        onward = pack("front", stages[0], owner, opening)
+        for stage in stages:
+            messages, onward, ended = onward, [], False
+            while not ended:
+                for message in self.envelope(stage, encode(Envelope(owner, stage, messages))).messages:
+                    onward += [message] * (message.to != "front")
+                    if body := assembler.add(message):
+                        trace.sent.append((message.source, message.to, body))
+                        ended |= isinstance(body, Done | Failed)
+                messages = []
+            if not onward:
+                break
+        return trace
+
+
+def wait_for(condition, explain=lambda: "timed out", seconds=60):
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, explain()
+        time.sleep(0.05)
+
+
+@contextmanager
+def triton(models, prefix=""):
+    port = free_port()
+    with run_triton(models, "127.0.0.1", port) as server:
+        running = Running(server.process, port, prefix)
+        with running.client:
+            wait_for(lambda: server.process.poll() is not None or _answers(running.client), seconds=400)
+            assert server.process.poll() is None, "tritonserver stopped"
+            yield running
+
+
+def _answers(client):
+    try:
+        return client.status()["healthy"]
+    except Exception:
+        return False

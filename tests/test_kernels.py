@@ -1,0 +1,126 @@
+"""Each fused kernel against its plain twin: on a GPU if there is one, or else through the kernel interpreter."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+
+from omnitriton.engine.generation import NEVER, STOP_TOKEN, draw_settings
+from omnitriton.engine.staging import Staging
+from omnitriton.kernels.operands import PAGE, Conv, Draw, Experts, Heads, Linear
+from omnitriton.layers.device import Device
+from omnitriton.layers.fused import FusedOps
+from omnitriton.layers.plain import PlainOps
+from omnitriton.parameters import Sampling
+
+PLACE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+PLAIN, FUSED = PlainOps(), FusedOps()
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+def random(*shape, scale=1.0):
+    return (torch.randn(shape) * scale).to(PLACE)
+
+
+def ints(values):
+    return torch.tensor(values, dtype=torch.int32, device=PLACE)
+
+
+def both(name, *arguments):
+    """For each twin: its result, and its own copy of the arguments afterwards."""
+    copies = [copy.deepcopy(arguments) for _ in range(2)]
+    return [(getattr(ops, name)(*own), own) for ops, own in zip((FUSED, PLAIN), copies, strict=True)]
+
+
+def close(ours, expected):
+    torch.testing.assert_close(ours, expected, atol=2e-4, rtol=2e-4, equal_nan=True)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 20, 70])
+@pytest.mark.parametrize(
+    ("epilogue", "outputs", "inputs", "eps"),
+    [("store", 40, 48, 1e-5), ("add", 24, 300, None), ("swiglu", 44, 128, 1e-5), ("logits", 9, 32, 1e-5)],
+)
+def test_linear(rows, epilogue, outputs, inputs, eps):
+    layer = Linear(random(outputs, inputs, scale=0.2), random(outputs) if epilogue == "store" else None, eps)
+    into = random(rows, outputs) if epilogue == "add" else None
+    (ours, _), (expected, _) = both("linear", random(rows, inputs, scale=3), layer, epilogue, into)
+    close(ours, expected)
+
+
+def test_embed():
+    ids = ints([[1, -1, 4, 0], [-1, -1, -1, 0], [2, 2, 3, 0]])[:, :3]
+    close(FUSED.embed(ids, table := random(5, 300)), PLAIN.embed(ids, table))
+
+
+@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize(
+    ("count", "kv_count", "width", "window", "normed"), [(8, 1, 32, None, True), (6, 2, 24, None, False), (2, 2, 16, 20, False)]
+)
+def test_attention(decode, count, kv_count, width, window, normed):
+    heads = Heads(count, kv_count, width, window, 1 + random(2, width, scale=0.2) if normed else None)
+    runs = [(0, 1, 0), (16, 17, 1), (150, 151, 3)] if decode else [(0, 3, 0), (16, 17, 1), (110, 151, 3)]
+    tokens, tile = 4 if decode else 48, 1 if decode else FUSED.tile_tokens(heads)
+    staging, pages = Staging(Device(PLACE, torch.float32, FUSED), tokens, tokens, 20), np.random.default_rng(0).permutation(13)
+    staging.send(runs, pages.astype(np.int32), tile)
+    cache = torch.full((13 * PAGE, 2, kv_count, width), torch.nan, device=PLACE)  # what was never written is never read
+    for start, _, table in runs:
+        slots = [pages[table + at // PAGE] * PAGE + at % PAGE for at in range(start)]
+        cache[slots] = random(start, 2, kv_count, width)
+    qkv, rope, layout = random(tokens, (count + 2 * kv_count) * width), random(tokens, 2, width, scale=0.7), staging.layout(tokens, 4, tile)
+    (ours, our_state), (expected, state) = both("attention", qkv, heads, rope, cache, layout)
+    close(ours[layout.slots >= 0], expected[layout.slots >= 0])
+    close(our_state[3], state[3])
+
+
+@pytest.mark.parametrize("tokens", [1, 2, 5, 40])
+@pytest.mark.parametrize(("shared", "renormalise"), [(0, True), (2, False)])
+def test_experts(tokens, shared, renormalise):
+    total, width, inner = 6 + shared, 40, 12
+    router = Linear(random(6 + bool(shared), width, scale=0.3), None, 1e-6)
+    up, down = random(total, 2 * inner, width, scale=0.2), random(total, width, inner, scale=0.3)
+    layer, slots = Experts(router, up, down, 3, shared, renormalise, ints([0] * total)), ints(range(tokens))
+    slots[4::5] = -1
+    (ours, our_state), (expected, _) = both("experts", random(tokens, width, scale=2), layer, slots)
+    close(ours[slots >= 0], expected[slots >= 0])
+    assert not our_state[1].counts.any()
+
+
+@pytest.mark.parametrize("vocabulary", [300, 20_000])
+def test_sampling(vocabulary):
+    each = [
+        Sampling(temperature=0),
+        Sampling(temperature=0, repetition_penalty=3),
+        Sampling(temperature=1),
+        Sampling(temperature=2, top_k=1),
+        Sampling(temperature=0.9, top_k=50, repetition_penalty=1.5),
+        Sampling(temperature=3, top_k=5, top_p=0.5),
+        Sampling(temperature=1.5, top_p=0.3),
+        Sampling(temperature=1, top_p=1e-30),
+    ] * 3
+    draws = np.stack([draw_settings(sampling, seed, "test") for seed, sampling in enumerate(each)])
+    draws[:, Draw.SLOT], draws[:, Draw.STEP], draws[::2, Draw.BAN] = np.arange(len(each))[::-1], 7, STOP_TOKEN
+    seen, bans = (random(len(each), vocabulary) > 0).to(torch.int8), torch.randint(NEVER + 1, (vocabulary,)).to(PLACE, torch.int8)
+    (_, ours), (_, expected) = both("sample", random(len(each), vocabulary, scale=2), ints(draws), seen, bans, ints([0] * len(each)), 3)
+    assert ours[4].tolist() == expected[4].tolist()
+    assert torch.equal(ours[2], expected[2])
+
+
+@pytest.mark.parametrize(
+    ("inputs", "outputs", "taps", "dilation", "skip", "rate"), [(32, 20, 7, 3, 5, 4), (12, 36, 2, 1, 0, 1), (64, 64, 1, 1, 0, 2), (6, 1, 7, 1, 9, 30)]
+)
+def test_conv(inputs, outputs, taps, dilation, skip, rate):
+    state, snake = random(4, (taps - 1) * dilation, inputs), random(2, outputs) if outputs > 1 else None
+    layer = Conv(random(outputs, taps, inputs, scale=0.2), random(outputs), state, dilation, skip, snake)
+    chunks = [(2, 0, 3), (0, 9, 1), (3, 1, 6)]  # slot, position, frames
+    frames = ints([[slot, at, position + at, at == n - 1] for slot, position, n in chunks for at in range(n)] + [[0] * 4] * 2)
+    x, residual = random(len(frames) * rate, inputs), random(len(frames) * rate, outputs)
+    (ours, our_state), (expected, state) = both("conv", x, layer, frames, residual, residual)
+    close(ours[: 10 * rate], expected[: 10 * rate])
+    close(our_state[4][: 10 * rate], state[4][: 10 * rate])
+    close(our_state[1].state[[0, 1, 3]], state[1].state[[0, 1, 3]])

@@ -1,0 +1,1 @@
+"""Programs for working on omnitriton. They are not part of the package."""

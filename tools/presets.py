@@ -1,0 +1,95 @@
+"""Qwen3-Omni configs: the published 30B-A3B shape, and a tiny one with the same structure and special ids."""
+
+from typing import Any
+
+import transformers
+
+MEDIA_IDS = {
+    "audio_start_token_id": 151669,
+    "audio_end_token_id": 151670,
+    "audio_token_id": 151675,
+    "vision_start_token_id": 151652,
+    "vision_end_token_id": 151653,
+    "image_token_id": 151655,
+    "video_token_id": 151656,
+    "position_id_per_seconds": 13,
+}
+CODEC_IDS = {
+    "codec_pad_id": 2148,
+    "codec_bos_id": 2149,
+    "codec_eos_token_id": 2150,
+    "codec_nothink_id": 2155,
+    "codec_think_bos_id": 2156,
+    "codec_think_eos_id": 2157,
+    "speaker_id": {"chelsie": 2301, "ethan": 2302, "aiden": 2303},
+}
+
+
+def _transformer(layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
+    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner}
+    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
+
+
+def _sparse(head: int, sections: list[int], experts: int, chosen: int, inner: int) -> dict[str, Any]:
+    return {
+        "head_dim": head,
+        "max_position_embeddings": 65536,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6, "mrope_section": sections, "interleaved": True},
+        "num_experts": experts,
+        "num_experts_per_tok": chosen,
+        "moe_intermediate_size": inner,
+        "norm_topk_prob": True,
+    }
+
+
+def qwen3_omni(tiny: bool = False) -> Any:
+    def size(published: Any, small: Any) -> Any:
+        return small if tiny else published
+
+    head, sections, width = size((128, [24, 20, 20], 2048), (16, [3, 3, 2], 48))
+    thinker = _transformer(*size((48, width, 768, 32, 4), (5, width, 24, 4, 2))) | {"vocab_size": 152064}
+    talker = _transformer(*size((20, 1024, 2048, 16, 2), (2, 32, 40, 4, 1))) | {"vocab_size": 3072}
+    predictor = _transformer(*size((5, 1024, 3072, 16, 8), (2, 32, 40, 4, 2))) | {"vocab_size": 2048}
+    codec = _transformer(*size((8, 1024, 3072, 16, 16), (2, 32, 40, 2, 2)))
+    audio = {
+        "d_model": size(1280, 32),
+        "encoder_layers": size(32, 2),
+        "encoder_attention_heads": size(20, 2),
+        "encoder_ffn_dim": size(5120, 48),
+        "downsample_hidden_size": size(480, 8),
+        "n_window": 50,
+        "n_window_infer": 800,
+        "output_dim": width,
+    }
+    vision = {
+        "depth": size(27, 4),
+        "deepstack_visual_indexes": size([8, 16, 24], [0, 1, 2]),
+        "hidden_size": size(1152, 32),
+        "intermediate_size": size(4304, 48),
+        "num_heads": size(16, 2),
+        "num_position_embeddings": 2304,
+        "out_hidden_size": width,
+    }
+    return transformers.Qwen3OmniMoeConfig(
+        architectures=["Qwen3OmniMoeForConditionalGeneration"],
+        thinker_config=MEDIA_IDS
+        | {
+            "text_config": thinker | _sparse(head, sections, *size((128, 8, 768), (8, 2, 24))),
+            "audio_config": audio,
+            "vision_config": vision,
+        },
+        talker_config=MEDIA_IDS
+        | CODEC_IDS
+        | {
+            "text_config": talker
+            | _sparse(head, sections, *size((128, 6, 384), (8, 3, 16)))
+            | {"shared_expert_intermediate_size": size(768, 24)},
+            "code_predictor_config": predictor
+            | {"head_dim": head, "num_code_groups": 16, "rope_parameters": {"rope_type": "default", "rope_theta": 1e6}},
+            "accept_hidden_layer": size(24, 3),
+            "num_code_groups": 16,
+            "spatial_merge_size": 2,
+            "thinker_hidden_size": width,
+        },
+        code2wav_config=codec | {"decoder_dim": size(1536, 64), "sliding_window": size(72, 20)},
+    )
