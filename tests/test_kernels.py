@@ -60,19 +60,27 @@ def test_embed():
 
 @pytest.mark.parametrize("decode", [True, False])
 @pytest.mark.parametrize(
-    ("count", "kv_count", "width", "window", "normed"), [(8, 1, 32, None, True), (6, 2, 24, None, False), (2, 2, 16, 20, False)]
+    ("count", "kv_count", "width", "window", "normed"),
+    [(8, 1, 32, None, True), (6, 2, 24, None, False), (2, 2, 16, 20, False)],
 )
 def test_attention(decode, count, kv_count, width, window, normed):
     heads = Heads(count, kv_count, width, window, 1 + random(2, width, scale=0.2) if normed else None)
     runs = [(0, 1, 0), (16, 17, 1), (150, 151, 3)] if decode else [(0, 3, 0), (16, 17, 1), (110, 151, 3)]
     tokens, tile = 4 if decode else 48, 1 if decode else FUSED.tile_tokens(heads)
-    staging, pages = Staging(Device(PLACE, torch.float32, FUSED), tokens, tokens, 20), np.random.default_rng(0).permutation(13)
+    staging, pages = (
+        Staging(Device(PLACE, torch.float32, FUSED), tokens, tokens, 20),
+        np.random.default_rng(0).permutation(13),
+    )
     staging.send(runs, pages.astype(np.int32), tile)
     cache = torch.full((13 * PAGE, 2, kv_count, width), torch.nan, device=PLACE)  # what was never written is never read
     for start, _, table in runs:
         slots = [pages[table + at // PAGE] * PAGE + at % PAGE for at in range(start)]
         cache[slots] = random(start, 2, kv_count, width)
-    qkv, rope, layout = random(tokens, (count + 2 * kv_count) * width), random(tokens, 2, width, scale=0.7), staging.layout(tokens, 4, tile)
+    qkv, rope, layout = (
+        random(tokens, (count + 2 * kv_count) * width),
+        random(tokens, 2, width, scale=0.7),
+        staging.layout(tokens, 4, tile),
+    )
     (ours, our_state), (expected, state) = both("attention", qkv, heads, rope, cache, layout)
     close(ours[layout.slots >= 0], expected[layout.slots >= 0])
     close(our_state[3], state[3])
@@ -105,20 +113,28 @@ def test_sampling(vocabulary):
     ] * 3
     draws = np.stack([draw_settings(sampling, seed, "test") for seed, sampling in enumerate(each)])
     draws[:, Draw.SLOT], draws[:, Draw.STEP], draws[::2, Draw.BAN] = np.arange(len(each))[::-1], 7, STOP_TOKEN
-    seen, bans = (random(len(each), vocabulary) > 0).to(torch.int8), torch.randint(NEVER + 1, (vocabulary,)).to(PLACE, torch.int8)
-    (_, ours), (_, expected) = both("sample", random(len(each), vocabulary, scale=2), ints(draws), seen, bans, ints([0] * len(each)), 3)
+    seen, bans = (
+        (random(len(each), vocabulary) > 0).to(torch.int8),
+        torch.randint(NEVER + 1, (vocabulary,)).to(PLACE, torch.int8),
+    )
+    (_, ours), (_, expected) = both(
+        "sample", random(len(each), vocabulary, scale=2), ints(draws), seen, bans, ints([0] * len(each)), 3
+    )
     assert ours[4].tolist() == expected[4].tolist()
     assert torch.equal(ours[2], expected[2])
 
 
 @pytest.mark.parametrize(
-    ("inputs", "outputs", "taps", "dilation", "skip", "rate"), [(32, 20, 7, 3, 5, 4), (12, 36, 2, 1, 0, 1), (64, 64, 1, 1, 0, 2), (6, 1, 7, 1, 9, 30)]
+    ("inputs", "outputs", "taps", "dilation", "skip", "rate"),
+    [(32, 20, 7, 3, 5, 4), (12, 36, 2, 1, 0, 1), (64, 64, 1, 1, 0, 2), (6, 1, 7, 1, 9, 30)],
 )
 def test_conv(inputs, outputs, taps, dilation, skip, rate):
     state, snake = random(4, (taps - 1) * dilation, inputs), random(2, outputs) if outputs > 1 else None
     layer = Conv(random(outputs, taps, inputs, scale=0.2), random(outputs), state, dilation, skip, snake)
     chunks = [(2, 0, 3), (0, 9, 1), (3, 1, 6)]  # slot, position, frames
-    frames = ints([[slot, at, position + at, at == n - 1] for slot, position, n in chunks for at in range(n)] + [[0] * 4] * 2)
+    frames = ints(
+        [[slot, at, position + at, at == n - 1] for slot, position, n in chunks for at in range(n)] + [[0] * 4] * 2
+    )
     x, residual = random(len(frames) * rate, inputs), random(len(frames) * rate, outputs)
     (ours, our_state), (expected, state) = both("conv", x, layer, frames, residual, residual)
     close(ours[: 10 * rate], expected[: 10 * rate])

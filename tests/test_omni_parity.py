@@ -63,7 +63,11 @@ def test_tokens_codes_and_samples_are_transformers_own(omni, reference, case):
     inputs = {"messages": [json.dumps(messages).encode()], "sampling_parameters": [json.dumps(parameters).encode()]}
     inside = omni.trace(parsing.chat(parsing.Inputs(inputs)), STAGES[:3])  # this time from the prefix cache
 
-    assert (reply.text, reply.num_input_tokens, reply.num_output_tokens) == (expected.text, len(expected.prompt), TOKENS)
+    assert (reply.text, reply.num_input_tokens, reply.num_output_tokens) == (
+        expected.text,
+        len(expected.prompt),
+        TOKENS,
+    )
     assert inside.tokens == expected.tokens
     assert inside.codes == expected.codes
     assert len(expected.codes) == FRAMES
@@ -87,13 +91,19 @@ def test_the_shortest_replies_lose_nothing(omni, reference, tokens, frames):
 
 def test_media_inputs_mean_the_same_as_parts_of_a_message(omni):
     parameters = greedy(4, 3)
-    direct = omni.client.chat("hm", audio=files.wav(SOUND), image=[*map(files.picture, PICTURES)], **parameters).result()
+    direct = omni.client.chat(
+        "hm", audio=files.wav(SOUND), image=[*map(files.picture, PICTURES)], **parameters
+    ).result()
     in_message = omni.client.chat(messages=[user(*IMAGES, AUDIO, "hm")], **parameters).result()
-    other = omni.client.chat("hm", audio=files.wav(OTHER_SOUND), image=files.picture(PICTURES[0]), **parameters).result()
+    other = omni.client.chat(
+        "hm", audio=files.wav(OTHER_SOUND), image=files.picture(PICTURES[0]), **parameters
+    ).result()
     assert direct.text == in_message.text != other.text
 
 
 def test_a_clip_with_no_sound_is_still_answered(omni):
     clip = files.video(FRAMES_OF_VIDEO, lossless=False)
-    asked, plain = (omni.client.chat(video=clip, **greedy(4, 2, use_audio_in_video=on)).result() for on in (True, False))
+    asked, plain = (
+        omni.client.chat(video=clip, **greedy(4, 2, use_audio_in_video=on)).result() for on in (True, False)
+    )
     assert asked.text == plain.text != ""

@@ -9,9 +9,9 @@ import numpy as np
 
 from omnitriton.backends.host import Host
 from omnitriton.backends.transport import Assembler, pack
-from omnitriton.families.worker import Worker
 from omnitriton.messages import Abort, Audio, Body, Done, Failed, Frames, Message, Open, Speech, Text
 from omnitriton.topology import FRONT
+from omnitriton.worker import Worker
 
 
 @dataclass

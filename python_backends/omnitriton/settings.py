@@ -14,7 +14,7 @@ Positive = Annotated[int, msgspec.Meta(ge=1)]
 class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):
     """All stages of a repository hold the same settings, so each can work out the others' share of a card."""
 
-    model: str = "HuggingFaceTB/SmolLM2-360M-Instruct"
+    model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     transcriber: str = "openai/whisper-base"
     piper_voices: str = "en_US-ljspeech-medium"
     load_format: Literal["auto", "dummy"] = "auto"

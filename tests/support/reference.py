@@ -33,6 +33,8 @@ class Reference:
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         if "videos" in media:
             media |= {"fps": 2, "use_audio_in_video": use_audio_in_video}
+        if use_audio_in_video and hasattr(self.processor, "load_audio_from_video"):  # newer releases must be told
+            media |= {"audio_from_video_indices": [0]}
         inputs = self.processor(text=text, return_tensors="pt", **media)
         codec = self.model.code2wav
         # It never speaks its last token, nor finishes its last frame, so it is asked for one more of each.

@@ -9,9 +9,9 @@ from typing import NamedTuple
 import msgspec
 
 from omnitriton.backends.transport import Assembler, pack
-from omnitriton.families.worker import Job, Port, Worker
 from omnitriton.messages import Abort, Body, Failed, Message, Open
 from omnitriton.topology import FRONT, neighbours
+from omnitriton.worker import Job, Port, Worker
 
 
 class _Stream(NamedTuple):

@@ -2,13 +2,14 @@
 
 import gc
 import logging
+import os
 from functools import partial
 from typing import Any
 
 import msgspec
 import triton_python_backend_utils as pb
 
-from omnitriton import families, settings
+from omnitriton import settings
 from omnitriton.backends import edge
 from omnitriton.backends.host import Host
 from omnitriton.backends.post import Post
@@ -16,10 +17,20 @@ from omnitriton.messages import Envelope, Message, Report, decode_envelope
 
 logger = logging.getLogger(__name__)
 
+ENVIRONMENT = {  # read when torch and transformers are imported; the operator's own values win
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "TRANSFORMERS_VERBOSITY": "error",  # it warns about the published checkpoints' own configs
+    "GOMP_SPINCOUNT": "3000",  # a thread that spins for long takes a core from another stage
+    "PYTORCH_CUDA_ALLOC_CONF": "expandable_segments:True",  # or loading leaves gigabytes stranded between weights
+}
+
 
 class Stage:
     def initialize(self, args: dict[str, str]) -> None:
         edge.check_numpy()
+        os.environ.update(ENVIRONMENT | os.environ)
+        from omnitriton import families
+
         parameters = edge.config_parameters(args)
         self._name = parameters.pop("stage")
         family = families.load(settings.parse(parameters | settings.from_environment()))
@@ -37,9 +48,7 @@ class Stage:
             try:
                 envelope = decode_envelope(pb.get_input_tensor_by_name(request, "in").as_numpy().data)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-                sender.send(
-                    edge.error_response(f"in: not an envelope: {error}", "INVALID_ARG"), edge.FINAL
-                )
+                sender.send(edge.error_response(f"in: not an envelope: {error}", "INVALID_ARG"), edge.FINAL)
             else:
                 self._handle(envelope, sender)
 

@@ -14,7 +14,15 @@ from omnitriton.client import SAMPLE_RATE, AsyncClient, AsyncStream, OmnitritonE
 
 CLIENTS_A_PROCESS = 32  # with more, the client is the bottleneck
 RAMP = 0.5  # seconds over which the clients start
-SUBJECTS = ["the river", "a small town", "an old clock", "the night train", "a winter garden", "the harbour", "a paper map"]
+SUBJECTS = [
+    "the river",
+    "a small town",
+    "an old clock",
+    "the night train",
+    "a winter garden",
+    "the harbour",
+    "a paper map",
+]
 EVENTS = ["changes with the seasons", "keeps its secrets", "wakes before dawn", "outlasts its makers", "draws a crowd"]
 
 Task = Literal["chat", "text", "speech"]

@@ -33,13 +33,13 @@ class Stream(_Call):
     """A reply's chunks, as they arrive."""
 
     def __iter__(self) -> Iterator[Chunk]:
+        chunk = Chunk()
         try:
             with wire.translated(self._url):
                 for response in self._call:
                     yield (chunk := wire.chunk(response))
-                    if chunk.finish_reason:
-                        return
-            raise OmnitritonError(CUT_SHORT)
+            if not chunk.finish_reason:
+                raise OmnitritonError(CUT_SHORT)
         finally:
             self.cancel()
 
@@ -52,13 +52,13 @@ class AsyncStream(_Call):
     """A reply's chunks, as they arrive."""
 
     async def __aiter__(self) -> AsyncIterator[Chunk]:
+        chunk = Chunk()
         try:
             with wire.translated(self._url):
                 async for response in self._call:
                     yield (chunk := wire.chunk(response))
-                    if chunk.finish_reason:
-                        return
-            raise OmnitritonError(CUT_SHORT)
+            if not chunk.finish_reason:
+                raise OmnitritonError(CUT_SHORT)
         finally:
             self.cancel()
 

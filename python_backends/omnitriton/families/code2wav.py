@@ -5,9 +5,9 @@ import numpy as np
 from omnitriton.engine.codec import LONGEST_CHUNK, Chunk, CodecRunner
 from omnitriton.errors import RequestError
 from omnitriton.families.playback import SILENCE, Playback
-from omnitriton.families.worker import Job, Port, Worker
 from omnitriton.messages import Audio, Body, Close, Decoding, Frames, Open
 from omnitriton.topology import FRAME_SECONDS
+from omnitriton.worker import Job, Port, Worker
 
 
 class CodecWorker(Worker):

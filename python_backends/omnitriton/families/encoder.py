@@ -6,9 +6,9 @@ import torch
 
 from omnitriton.errors import RequestError
 from omnitriton.families.family import pick_voice
-from omnitriton.families.worker import Job, Port, Worker
 from omnitriton.layers.device import Device
 from omnitriton.messages import Attachment, Capabilities, Chat, Open, Transcription
+from omnitriton.worker import Job, Port, Worker
 
 SHORT_TEXT = 20_000  # characters
 

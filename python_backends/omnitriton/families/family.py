@@ -4,10 +4,10 @@ from typing import ClassVar
 
 from omnitriton.errors import RequestError, SetupError
 from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.worker import Worker
 from omnitriton.messages import Capabilities, Speech
 from omnitriton.settings import Settings
 from omnitriton.topology import STAGES
+from omnitriton.worker import Worker
 
 SPEECH_OPTIONS = ("instructions", "language", "ref_audio", "ref_text", "speaker_embedding")
 

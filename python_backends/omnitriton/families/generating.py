@@ -3,7 +3,7 @@
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.errors import RequestError
-from omnitriton.families.worker import Job, Port, Worker
+from omnitriton.worker import Job, Port, Worker
 
 
 def check_fits(field: str, tokens: int, context: int) -> None:

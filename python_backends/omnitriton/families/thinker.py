@@ -14,11 +14,11 @@ from omnitriton.families.arrays import rotary_positions, to_array, to_tensor
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.generating import GeneratingJob, GeneratingWorker, check_fits
 from omnitriton.families.reply import Reply
-from omnitriton.families.worker import Job, Port
 from omnitriton.layers.decoder import Decoder, Variant
 from omnitriton.layers.weights import Weights
 from omnitriton.messages import Open, Prompt, Reason, Text, ToolCalls, Voicing
 from omnitriton.parameters import Sampling
+from omnitriton.worker import Job, Port
 
 
 def language_model(weights: Weights, config: Any, variant: Variant, stops: set[int], tap: int | None = None) -> Model:

@@ -16,6 +16,12 @@ def overlaps(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device) >= (9, 0)
 
 
+@cache
+def shared_memory(device: torch.device) -> int:
+    """The bytes that one program may use."""
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 18
+
+
 def launch(
     kernel: Any, grid: tuple[int, ...], *args: Any, warps: int = 4, stages: int = 1, pdl: int = AT_ONCE, **known: Any
 ) -> None:

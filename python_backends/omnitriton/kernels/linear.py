@@ -5,7 +5,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import AT_ONCE, begin, block, depth, launch, load_columns, prefetch, swiglu, wait
+from omnitriton.kernels.launch import (
+    AT_ONCE,
+    begin,
+    block,
+    depth,
+    launch,
+    load_columns,
+    prefetch,
+    shared_memory,
+    swiglu,
+    wait,
+)
 from omnitriton.kernels.operands import Epilogue, Linear
 
 MOST_ROWS = 256  # from here on cuBLAS is faster
@@ -141,6 +152,8 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor 
             m, n // 2 if epilogue == "swiglu" else n, dtype=torch.float32 if epilogue == "logits" else None
         )
     resident, bm, bn, bk, warps, stages, pdl = plan(m, n, k)
+    if resident and bm > 1 and (bm + bn) * bk * x.element_size() > shared_memory(x.device):
+        resident, bm, bn, bk, warps, stages, pdl = plan(16, n, k)
     if not resident:
         bk = depth(x, k, bk)
     if eps is not None and m > 32:  # cheaper than every tile summing the squares again

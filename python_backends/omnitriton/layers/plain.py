@@ -126,10 +126,14 @@ class PlainOps:
 class PackedOps(PlainOps):
     """For CPUs. With oneDNN's packed weights, a batch of eight costs little more than one row."""
 
+    SMALLEST = 1 << 17  # below this, oneDNN's own overhead is more than it saves
+
     def matrix(self, weight: Tensor) -> Tensor:
-        return torch.ops.mkldnn._reorder_linear_weight(weight, 8)
+        return torch.ops.mkldnn._reorder_linear_weight(weight, 8) if weight.numel() >= self.SMALLEST else weight
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
+        if not layer.weight.is_mkldnn:
+            return super()._product(x, layer)
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
 
 

@@ -86,8 +86,8 @@ class RandomWeights(Weights):
             return tensor.normal_(float(gain), 0.1 if gain else 0.05, generator=generator)
         if any(word in name for word in ("embed_tokens", "embedding")):
             return tensor.normal_(0, 1, generator=generator)
-        quiet = len(shape) == 3 or any(word in name for word in ("o_proj", "down_proj"))
-        return tensor.normal_(0, (0.3 if quiet else 1) / math.sqrt(math.prod(shape[1:])), generator=generator)
+        gain = 0.6 if len(shape) == 3 else 0.3 if "o_proj" in name or "down_proj" in name else 1
+        return tensor.normal_(0, gain / math.sqrt(math.prod(shape[1:])), generator=generator)
 
 
 class Inventory(Weights):

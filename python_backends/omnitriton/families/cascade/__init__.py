@@ -4,9 +4,9 @@ from omnitriton.errors import SetupError
 from omnitriton.families.cascade.voices import Voice, find_voice
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.family import Family
-from omnitriton.families.worker import Worker
 from omnitriton.messages import Capabilities
 from omnitriton.settings import Settings
+from omnitriton.worker import Worker
 
 
 class Cascade(Family):

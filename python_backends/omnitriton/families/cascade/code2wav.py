@@ -9,9 +9,9 @@ import soxr
 from omnitriton.families.cascade import graphs
 from omnitriton.families.cascade.voices import Voice
 from omnitriton.families.playback import SILENCE, Playback
-from omnitriton.families.worker import Job, Port, Worker
 from omnitriton.messages import Audio, Body, Close, Decoding, Frames, Open
 from omnitriton.topology import SAMPLE_RATE
+from omnitriton.worker import Job, Port, Worker
 
 CONTEXT = 14  # latent frames on each side of a chunk: the decoder's whole reach
 SMALLEST, LARGEST = 32, 256  # latent frames in a chunk

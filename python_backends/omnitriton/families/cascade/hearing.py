@@ -18,9 +18,9 @@ from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.encoder import EncoderWorker
 from omnitriton.families.family import Family
 from omnitriton.families.loading import read_config
-from omnitriton.families.worker import Port
 from omnitriton.layers.device import Device
 from omnitriton.messages import Attachment, Chat, Prompt, Text, Transcription
+from omnitriton.worker import Port
 
 RATE, WINDOW = 16_000, 30  # Whisper hears 30 seconds at a time
 POSITIONS_A_SECOND = 50
@@ -68,7 +68,6 @@ class CascadeEncoder(EncoderWorker):
     def __init__(self, family: Family, language: str) -> None:
         device = Device.open(family.settings)
         super().__init__(family.capabilities, device)
-        transformers.logging.set_verbosity_error()  # Whisper's own generation config draws warnings on every call
         self._format = ChatFormat(chat_tokenizer(family.checkpoint, read_config(family.checkpoint)))
         self._whisper = Whisper(family.settings.transcriber, device)
         self._language = language if language in self._whisper.languages else None

@@ -12,7 +12,6 @@ from omnitriton.families.cascade import graphs
 from omnitriton.families.cascade.clauses import Clauses
 from omnitriton.families.cascade.voices import Voice, check_parameters
 from omnitriton.families.family import pick_voice, refuse_speech_options
-from omnitriton.families.worker import Job, Port, Worker
 from omnitriton.messages import (
     Array,
     Body,
@@ -29,6 +28,7 @@ from omnitriton.messages import (
 )
 from omnitriton.parameters import LARGEST, Parameters
 from omnitriton.topology import FRAME_SECONDS
+from omnitriton.worker import Job, Port, Worker
 
 AHEAD = 3  # clauses that code2wav may have waiting
 UNSPOKEN = re.compile(r"[\x00-\x1f]|[*#`]{2,}|`|^\s*[*#]\s|(?<=\w)\*|\*(?=\w)")  # control characters and Markdown

@@ -2,9 +2,9 @@
 
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.family import Family
-from omnitriton.families.worker import Worker
 from omnitriton.messages import Capabilities
 from omnitriton.settings import Settings
+from omnitriton.worker import Worker
 
 
 class Qwen3Omni(Family):

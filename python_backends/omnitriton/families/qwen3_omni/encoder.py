@@ -16,10 +16,10 @@ from omnitriton.families.encoder import EncoderWorker, attachments
 from omnitriton.families.family import Family
 from omnitriton.families.generating import check_fits
 from omnitriton.families.qwen3_omni.towers import RATE, Piece, Towers, interleave
-from omnitriton.families.worker import Port
 from omnitriton.layers.weights import Weights
 from omnitriton.messages import Attachment, Chat, Media, Prompt, Transcription, Turn
 from omnitriton.parameters import Parameters
+from omnitriton.worker import Port
 
 
 class OmniEncoder(EncoderWorker):

@@ -13,11 +13,11 @@ from omnitriton.families.qwen3_omni.models import Code2Wav, TalkerModel, thinker
 from omnitriton.families.qwen3_omni.processor import read_omni_tokenizer, read_processor
 from omnitriton.families.qwen3_omni.talker import TalkerWorker
 from omnitriton.families.thinker import ThinkerWorker, default_sampling
-from omnitriton.families.worker import Worker
 from omnitriton.kernels.operands import PAGE
 from omnitriton.layers.device import Device
 from omnitriton.layers.weights import Inventory
 from omnitriton.settings import Settings
+from omnitriton.worker import Worker
 
 TOWER_WEIGHTS = 1_300_000_000  # the audio and vision encoders' parameters, rounded up
 TOWER_ACTIVATIONS = memory.GIB

@@ -17,7 +17,6 @@ from omnitriton.families.generating import GeneratingJob, GeneratingWorker, chec
 from omnitriton.families.playback import Playback
 from omnitriton.families.qwen3_omni.models import TalkerModel
 from omnitriton.families.thinker import check_prompt
-from omnitriton.families.worker import Job, Port
 from omnitriton.messages import (
     Array,
     Body,
@@ -34,6 +33,7 @@ from omnitriton.messages import (
 )
 from omnitriton.parameters import Sampling
 from omnitriton.topology import FRAME_SECONDS
+from omnitriton.worker import Job, Port
 
 TALKER = Sampling(max_tokens=4096, temperature=0.9, top_k=50, repetition_penalty=1.05)
 PREDICTOR = Sampling(temperature=1.0, top_k=50, top_p=0.8)

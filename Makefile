@@ -1,0 +1,43 @@
+# The bundled Triton needs Python 3.10 to 3.12.
+PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
+	$$name -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$name && break; done)
+BIN := .venv/bin
+URL ?= localhost:8001
+
+.PHONY: install demo test soak lint perf bench
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: set PYTHON to one" >&2; exit 1; }
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[all,dev]'
+	touch $@
+
+$(BIN)/perf_analyzer: | .venv/installed
+	$(BIN)/python -m tools.perf_analyzer.install
+
+demo: install
+	$(BIN)/python -m tools.demo
+
+test: install $(BIN)/perf_analyzer
+	$(BIN)/pytest -q
+
+soak: install
+	$(BIN)/pytest -q -s -m soak
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Against a running server.
+perf: $(BIN)/perf_analyzer
+	for model in chat speech; do \
+		$(BIN)/perf_analyzer -m $$model -u $(URL) -i grpc --async --streaming \
+			--input-data tools/perf_analyzer/$$model.json --concurrency-range 4 --request-count 16 || exit; \
+	done
+
+# Needs no network: it uses .venv if there is one, and otherwise the python3 on PATH.
+bench:
+	$(firstword $(wildcard $(BIN)/python) python3) -m tools.bench $(CASE)

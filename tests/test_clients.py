@@ -1,0 +1,83 @@
+"""The commands, the example programs and perf_analyzer, against the cascade."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import soundfile
+
+from omnitriton.bench.load import Timing
+from support.servers import OMNITRITON, ROOT
+
+
+def test_say_then_chat_with_that_recording(cascade, tmp_path):
+    question, answer = tmp_path / "my question.mp3", tmp_path / "answer.wav"
+    assert cascade.command("say", "What is the capital of Italy?", "-o", question, "--seed", 1).returncode == 0
+    assert "Rome" in cascade.command("chat", "--audio", question, "-o", answer, "--max-tokens", 30).stdout
+    assert soundfile.info(answer).duration > 1
+
+
+def test_chat_at_the_terminal_remembers_earlier_turns(cascade):
+    typed = "Hello, my name is Zebedee.\nWhat is my name?\n"
+    assert "Zebedee" in cascade.command("chat", "--max-tokens", 20, input=typed).stdout.strip().splitlines()[-1]
+
+
+def test_a_refusal_is_one_line_and_leaves_the_old_file(cascade, tmp_path):
+    (old := tmp_path / "old.wav").write_text("precious")
+    result = cascade.command("say", "hi", "--voice", "[bold]", "-o", old)
+    assert result.stderr == "omnitriton: voice: there is no voice '[bold]'; choose from ljspeech\n"
+    assert (result.returncode, old.read_text()) == (1, "precious")
+
+
+def test_health_follows_the_server(cascade):
+    assert json.loads(cascade.command("health").stdout)["family"] == "cascade"
+    absent = subprocess.run(
+        [OMNITRITON, "health", "--url", f"127.0.0.1:{cascade.port + 3}"], capture_output=True, text=True
+    )
+    assert (absent.returncode, "is not available" in absent.stderr) == (1, True)
+
+
+def test_bench_reports_a_row_for_each_load(omni):
+    lengths = ["--words", 12, "--tokens", 5, "--frames", 7]
+    rows = json.loads(
+        omni.command("bench", "--streams", 1, "--streams", 33, "--requests", 2, *lengths, "--json").stdout
+    )
+    assert [(row["requests"], row["failed"], row["input_tokens"], row["output_tokens"]) for row in rows] == [
+        (2, 0, 20, 5),
+        (66, 0, 20, 5),
+    ]
+    assert rows[0]["rtf"] == pytest.approx(rows[0]["seconds"] / ((7 * 1920 - 555) / 24_000))
+
+
+@pytest.mark.parametrize(("second_chunk", "gap"), [(1.39, False), (1.41, True)])
+def test_a_gap_is_a_chunk_that_comes_after_the_player_ran_dry(second_chunk, gap):
+    timing = Timing(0)
+    timing.hear(1.0, 0.4), timing.hear(second_chunk, 0.4)
+    assert (timing.gap, timing.first_audio, timing.half_second) == (gap, 1.0, second_chunk)
+
+
+@pytest.mark.parametrize(
+    ("program", "arguments", "printed", "saved"),
+    [
+        ("grpc_stream.py", ["What is the capital of Spain?"], "Madrid", "reply.wav"),
+        ("http_unary.py", ["Good morning, everyone."], "morning", "speech.wav"),
+        ("sdk_async.py", [], "Tokyo", "Japan.wav"),
+    ],
+)
+def test_examples(cascade, tmp_path, program, arguments, printed, saved):
+    line = [sys.executable, ROOT / "client" / program, *arguments, cascade.http if "http" in program else cascade.url]
+    assert printed in subprocess.run(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
+    assert soundfile.info(tmp_path / saved).duration > 0.5
+
+
+def test_perf_analyzer_completes_against_chat_and_speech(cascade):
+    result = subprocess.run(["make", "perf", f"URL={cascade.url}"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert result.stdout.count("Request count: 16") == 2, result.stdout
+    cascade.wait_until_idle()
+
+
+def test_the_sdk_the_commands_and_the_gateway_import_no_torch():
+    imports = "import sys, omnitriton.cli, omnitriton.launch.serve, omnitriton.backends.parsing"
+    subprocess.run([sys.executable, "-c", f"{imports}; assert 'torch' not in sys.modules"], check=True)

@@ -1,0 +1,96 @@
+"""Times one stage's steps alone on the GPU, and lists where the time goes: python -m tools.profile_steps STAGE ..."""
+
+import random
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+
+from omnitriton import families
+from omnitriton.engine.codec import Chunk, CodecRunner
+from omnitriton.engine.engine import Engine
+from omnitriton.engine.generation import Generation, draw_settings
+from omnitriton.parameters import Sampling
+from omnitriton.settings import Settings
+from tools import presets
+
+REPEATS = 10
+
+
+def measure(label: str, step: Callable[[], object]) -> None:
+    """Kernels overlap, so each is charged only for the time by which it outlasts the one before."""
+    step()
+    started = time.perf_counter()
+    for _ in range(REPEATS):
+        step()
+    wall = (time.perf_counter() - started) / REPEATS
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        step()
+    events = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    spent: dict[str, list[float]] = {}
+    clock = min(event.time_range.start for event in events)
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        spent.setdefault(event.name[:14], []).append(event.time_range.end - clock)
+        clock = event.time_range.end
+    largest = sorted(spent.items(), key=lambda item: -sum(item[1]))[:7]
+    kernels = ", ".join(f"{name} {len(times)}x{np.mean(times):.1f}" for name, times in largest)
+    print(
+        f"{label}: {wall * 1e3:.2f} ms, {sum(map(sum, spent.values())) / 1e3:.2f} on the GPU; in us: {kernels}",
+        flush=True,
+    )
+
+
+def profile_engine(stage: str, engine: Engine) -> None:
+    model = engine.model
+    draws = np.stack([draw_settings(Sampling(temperature=0.9, top_k=50, top_p=0.8), 0, "")] * model.samplers)
+
+    def row() -> tuple[int, ...]:
+        return tuple(random.randrange(len(model.table)) for _ in range(model.parts))
+
+    def prompt(length: int) -> Generation:
+        engine.add(generation := Generation([row() for _ in range(length)], draws=draws.copy()))
+        return generation
+
+    def prefill(length: int) -> None:
+        generation = prompt(length)
+        engine.step()
+        engine.remove(generation)
+
+    def decode(generations: list[Generation]) -> None:
+        for generation in generations:
+            generation.rows.append(row())
+        engine.step()
+
+    for length in (100, 1000):
+        measure(f"{stage} prefill {length}", partial(prefill, length))
+    running: list[Generation] = []
+    for streams in (1, 4, 16, 32, 64):
+        running += [prompt(200) for _ in range(streams - len(running))]
+        while engine.step() is not None:
+            pass
+        measure(f"{stage} decode {streams}", partial(decode, running))
+
+
+def profile_codec(runner: CodecRunner) -> None:
+    for streams, frames in ((1, 1), (1, 8), (8, 4), (64, 1), (32, 8)):
+        chunks = [Chunk(slot, 100, np.random.randint(2048, size=(frames, 16))) for slot in range(streams)]
+        measure(f"codec {streams} x {frames}", partial(runner.run, chunks))
+
+
+def profile(stage: str) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        presets.qwen3_omni().save_pretrained(folder)
+        worker = families.load(Settings(folder, load_format="dummy", max_cache_tokens=20_000)).worker(stage)
+    if stage == "code2wav":
+        profile_codec(worker.runner)
+    else:
+        profile_engine(stage, worker.engine)
+
+
+if __name__ == "__main__":
+    for name in sys.argv[1:]:
+        profile(name)
