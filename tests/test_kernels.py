@@ -8,7 +8,9 @@ import torch
 
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, draw_settings
 from omnitriton.engine.staging import Staging
-from omnitriton.kernels.operands import PAGE, Conv, Draw, Experts, Heads, Linear
+from omnitriton.kernels import linear
+from omnitriton.kernels.operands import PAGE, Conv, Draw, Experts, Heads, Layout, Linear
+from omnitriton.kernels.plans import Plan
 from omnitriton.layers.device import Device
 from omnitriton.layers.fused import FusedOps
 from omnitriton.layers.plain import PlainOps
@@ -51,6 +53,23 @@ def test_linear(rows, epilogue, outputs, inputs, eps):
     into = random(rows, outputs) if epilogue == "add" else None
     (ours, _), (expected, _) = both("linear", random(rows, inputs, scale=3), layer, epilogue, into)
     close(ours, expected)
+
+
+def test_linear_split_along_its_inner_axis():
+    x, layer, into = random(20, 128), Linear(random(40, 128, scale=0.2)), random(20, 40)
+    ours = linear.linear(x, layer, "add", into.clone(), Plan("tiled", 16, 16, 16, split=4))
+    close(ours, PLAIN.linear(x, layer, "add", into))
+
+
+@pytest.mark.parametrize("index", [0, 7, 15])
+def test_attention_within_one_page(index):
+    heads, pages = Heads(4, 2, 24, None, 1 + random(2, 24, scale=0.2)), ints([2, 0, 1])
+    layout = Layout(pages * PAGE + index, ints([[row, 1, index, row] for row in range(3)]), pages, 1, one_page=True)
+    (ours, our_state), (expected, state) = both(
+        "attention", random(3, 192), heads, random(3, 2, 24), random(48, 2, 2, 24), layout
+    )
+    close(ours, expected)
+    close(our_state[3], state[3])
 
 
 def test_embed():

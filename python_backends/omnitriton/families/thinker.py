@@ -26,7 +26,7 @@ def language_model(weights: Weights, config: Any, variant: Variant, stops: set[i
     decoder, table = Decoder(weights / "model", config, variant), weights.take("model.embed_tokens.weight", *shape)
     head = table if getattr(config, "tie_word_embeddings", False) else weights.take("lm_head.weight", *shape)
     bans = torch.zeros(config.vocab_size, dtype=torch.int8)
-    bans[sorted(stops)] = STOP_TOKEN
+    bans[[token for token in stops if token < config.vocab_size]] = STOP_TOKEN
     return Model(decoder, table, weights.linear(head, norm=decoder.norm), bans.to(weights.device.place), tap)
 
 

@@ -113,8 +113,40 @@ def _attend(
             _write(CACHE, tl.load(SLOTS + first), head, key, value, KV, D, BD)
 
 
+@triton.jit
+def _attend_one_page(
+    QKV, GAINS, ROPE, CACHE, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    EPS: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """Decoding when each history fits one page: one query head, no loop and no tensor cores."""
+    begin(PDL)
+    tile, head, t, d = TILES + tl.program_id(0) * 4, tl.program_id(1), tl.arange(0, PAGE)[:, None], tl.arange(0, BD)
+    token, index, slot = tl.load(tile), tl.load(tile + 2), tl.load(PAGES + tl.load(tile + 3)) * PAGE
+    at, cached = CACHE + ((slot + t) * 2 * KV + head // (H // KV)) * D + d[None, :], (t < index) & (d[None, :] < D)
+    wait(PDL)
+    keys, values = tl.load(at, cached, 0.0), tl.load(at + KV * D, cached, 0.0)
+    tokens = token + tl.zeros((1, 1), tl.int32)
+    q = _rotated(QKV + (tokens * (H + 2 * KV) + head) * D, GAINS, 0, ROPE, tokens, D, BD, EPS)
+    key, value = _new_entry(QKV, GAINS, ROPE, token, head // (H // KV), H, KV, D, BD, EPS)
+    scores = tl.where(t <= index, tl.sum(q * tl.where(t == index, key, keys), 1)[:, None] * D**-0.5, -1e30)
+    weights = tl.exp(scores - tl.max(scores, 0)[None, :])
+    mixed = tl.sum(weights * tl.where(t == index, value, values), 0) / tl.sum(weights, 0)
+    tl.store(OUT + (token * H + head) * D + d, mixed, d < D)
+    if head % (H // KV) == 0:
+        _write(CACHE, slot + index, head // (H // KV), key, value, KV, D, BD)
+
+
 def tile_tokens(heads: Heads) -> int:
     return max(2, TILE_ROWS // (heads.count // heads.kv_count))
+
+
+def plan(programs: int, decode: bool, one_page: bool) -> tuple[int, int, int]:
+    """Positions read at a time, warps and stages. The fewer the programs, the more each must have in flight."""
+    if one_page:
+        return 16, 2, 1
+    if not decode:
+        return 64, 4, 2
+    return (128, 8, 1) if programs <= 128 else (64, 4, 2) if programs <= 256 else (32, 1, 2)
 
 
 def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
@@ -122,13 +154,12 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
     decode, tiles = layout.tile_tokens == 1, len(layout.tiles)
     if not decode:
         launch(_store, (len(qkv), heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, *shape, warps=1)
-    if len(layout.pages) == tiles:  # one page for each sequence
-        span, warps, stages = operands.PAGE, 2, 1
-    elif decode and tiles * heads.kv_count <= 128:  # too few programs to fill the card, so each reads more at once
-        span, warps, stages = 128, 8, 1
-    else:
-        span, warps, stages = 64, 4, 2
     out = qkv.new_empty(len(qkv), heads.count * heads.width)
+    if decode and layout.one_page:
+        tensors = qkv, heads.gains, rope, cache, layout.tiles, layout.pages, out
+        launch(_attend_one_page, (tiles, heads.count), *tensors, *shape, warps=1)
+        return out
+    span, warps, stages = plan(tiles * heads.kv_count, decode, layout.one_page)
     launch(
         _attend, (tiles, heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, layout.tiles, layout.pages, out,
         *shape, heads.window, decode, block(layout.tile_tokens * heads.count // heads.kv_count),

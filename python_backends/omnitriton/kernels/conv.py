@@ -30,7 +30,7 @@ def _conv(
     if TAPS > 1:
         frame = FRAMES + source // rate * 4  # the columns are `operands.Frame`
         in_chunk = tl.load(frame + 1) * rate + source % rate
-        in_stream = tl.load(frame + 2) * rate + source % rate - skip
+        in_stream = tl.minimum(tl.load(frame + 2), 4096) * rate + source % rate - skip  # capped, or it overflows
         history = STATE + ((tl.load(frame) + 1) * (TAPS - 1) * dilation + in_chunk) * C
     acc = tl.zeros((BM, BN), tl.float32)
     BLOCKS: tl.constexpr = (C + BK - 1) // BK

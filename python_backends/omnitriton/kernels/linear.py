@@ -5,21 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import (
-    AT_ONCE,
-    begin,
-    block,
-    depth,
-    launch,
-    load_columns,
-    prefetch,
-    shared_memory,
-    swiglu,
-    wait,
-)
+from omnitriton.kernels.launch import begin, block, launch, load_columns, prefetch, swiglu, wait
 from omnitriton.kernels.operands import Epilogue, Linear
-
-MOST_ROWS = 256  # from here on cuBLAS is faster
+from omnitriton.kernels.plans import Plan
 
 
 @triton.jit
@@ -80,23 +68,27 @@ def _resident(
 @triton.jit(do_not_specialize=["M"])
 def _tiled(
     X, W, BIAS, Y, M, N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, EPILOGUE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """More rows: a pipelined loop, whose weights are on their way to L2 before the input exists."""
+    """More rows: a pipelined loop, whose weights are on their way to L2 before the input exists.
+
+    With SPLIT, each program takes a part of K and stores its sum in its own plane of Y.
+    """
     begin(PDL)
-    rows, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
-    if PDL > 0 and K % 8 == 0:
+    SPAN: tl.constexpr = K // SPLIT
+    rows, tile, part = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
+    if PDL > 0 and SPAN % 8 == 0:
         thread = tl.arange(0, 32 * WARPS)
         wanted = (thread < BN) & (tile * BN + thread < N) & (tl.program_id(0) == 0)
-        prefetch(W + (tile * BN + thread) * K, tl.where(wanted, 2 * min(K, 2048), 0))
+        prefetch(W + (tile * BN + thread) * K + part * SPAN, tl.where(wanted, 2 * min(SPAN, 2048), 0))
     wait(PDL)
     columns, source = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tl.minimum(rows, M - 1)
-    k = tl.arange(0, BK)[None, :]
+    k = part * SPAN + tl.arange(0, BK)[None, :]
     xs, ws = X + source[:, None] * K + k, W + columns[:, None] * K + k
     SWAP: tl.constexpr = BM < 64 and BN >= 64  # Hopper's tensor cores want 64 rows: let the weights supply them
     acc = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     squares = tl.zeros((BM, BK), tl.float32)
-    for at in range(0, K, BK):
+    for at in range(0, SPAN, BK):
         x, w = load_columns(xs + at, k + at, K, K % BK == 0), load_columns(ws + at, k + at, K, K % BK == 0)
         if SWAP:
             acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
@@ -110,7 +102,19 @@ def _tiled(
         acc *= tl.rsqrt(tl.sum(squares, 1) / K + EPS)[:, None]
     if EPILOGUE == "add":
         acc += tl.load(Y + source[:, None] * N + columns[None, :])
-    _finish(acc, BIAS, Y, rows, M, tile, N, BM, BN, EPILOGUE)
+    _finish(acc, BIAS, Y + part * M * N, rows, M, tile, N, BM, BN, EPILOGUE)
+
+
+@triton.jit(do_not_specialize=["M"])
+def _add_parts(PARTS, Y, M, N: tl.constexpr, SPLIT: tl.constexpr, PDL: tl.constexpr):
+    begin(PDL)
+    n = tl.program_id(1) * 512 + tl.arange(0, 512)
+    at = tl.program_id(0) * N + n
+    wait(PDL)
+    total = tl.load(Y + at, n < N).to(tl.float32)
+    for part in tl.static_range(SPLIT):
+        total += tl.load(PARTS + part * M * N + at, n < N)
+    tl.store(Y + at, total, n < N)
 
 
 @triton.jit
@@ -132,36 +136,26 @@ def _embed(IDS, TABLE, Y, stride, PARTS: tl.constexpr, K: tl.constexpr, BP: tl.c
     tl.store(Y + row * K + k, tl.sum(vectors.to(tl.float32), 0)[None, :], k < K)
 
 
-def plan(m: int, n: int, k: int) -> tuple[bool, int, int, int, int, int, int]:
-    """Whether the weights are resident; then BM, BN, BK, warps, stages and the launch overlap."""
-    if m == 1:
-        return True, 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2, block(k), 4, 1, AT_ONCE
-    if m <= 8 and k <= 4096:
-        return True, 8, 32 if n >= 4096 and k <= 2048 else 16 if k <= 2048 else 8, max(block(k), 128), 8, 1, AT_ONCE
-    if m <= 32:
-        return (False, 16, 64, 128, 4, 4, AT_ONCE) if n >= 4096 else (False, 16, 16, 256, 4, 4, AT_ONCE)
-    if n >= 4096:
-        return False, 64, 64 if m > 64 or n >= 6144 else 32, 128, 4, 3, AT_ONCE
-    return (False, 32, 16, 256, 4, 4, AT_ONCE) if m <= 64 else (False, 64, 32, 128, 4, 4, AT_ONCE)
-
-
-def linear(x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
+def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, plan: Plan) -> Tensor:
     m, (n, k), eps = len(x), layer.weight.shape, layer.eps
     if into is None:
-        into = x.new_empty(
-            m, n // 2 if epilogue == "swiglu" else n, dtype=torch.float32 if epilogue == "logits" else None
-        )
-    resident, bm, bn, bk, warps, stages, pdl = plan(m, n, k)
-    if resident and bm > 1 and (bm + bn) * bk * x.element_size() > shared_memory(x.device):
-        resident, bm, bn, bk, warps, stages, pdl = plan(16, n, k)
-    if not resident:
-        bk = depth(x, k, bk)
-    if eps is not None and m > 32:  # cheaper than every tile summing the squares again
+        columns = n // 2 if epilogue == "swiglu" else n
+        into = x.new_empty(m, columns, dtype=torch.float32 if epilogue == "logits" else None)
+    if eps is not None and plan.norm_first:
         x, eps = normalise(x, eps), None
-    launch(
-        _resident if resident else _tiled, (triton.cdiv(m, bm), triton.cdiv(n, bn)),
-        x, layer.weight, layer.bias, into, m, n, k, eps, epilogue, bm, bn, bk, warps=warps, stages=stages, pdl=pdl,
-    )  # fmt: skip
+    grid, operands = (
+        (triton.cdiv(m, plan.rows), triton.cdiv(n, plan.columns), plan.split),
+        (x, layer.weight, layer.bias),
+    )
+    blocks, how = (plan.rows, plan.columns, plan.depth), plan.launch
+    if plan.kernel == "resident":
+        launch(_resident, grid, *operands, into, m, n, k, eps, epilogue, *blocks, **how)
+    elif plan.split == 1:
+        launch(_tiled, grid, *operands, into, m, n, k, eps, epilogue, *blocks, 1, **how)
+    else:
+        parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
+        launch(_tiled, grid, *operands, parts, m, n, k, None, "store", *blocks, plan.split, **how)
+        launch(_add_parts, (m, triton.cdiv(n, 512)), parts, into, m, n, plan.split)
     return into
 
 

@@ -38,6 +38,7 @@ class Layout:
     tiles: Tensor  # [tiles, 4]: first token, token count, its index in its sequence, and its page 0 in `pages`
     pages: Tensor  # the page tables of all sequences, end to end
     tile_tokens: int  # the most that a tile holds; 1 only if no sequence has two tokens in the step
+    one_page: bool = False  # every sequence fits one page, and there is no padding
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
 
 

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from omnitriton.kernels import attention, conv, experts, linear, sampling
+from omnitriton.kernels import attention, conv, experts, linear, plans, sampling
 from omnitriton.kernels.operands import Conv, Epilogue, Experts, Heads, Layout, Linear
 from omnitriton.layers.plain import PlainOps
 
@@ -20,15 +20,15 @@ class FusedOps(PlainOps):
         return linear.normalise(x, eps)
 
     def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
-        if len(x) > linear.MOST_ROWS:
+        if (plan := plans.choose(x, layer, epilogue)).kernel == "library":
             return super().linear(x, layer, epilogue, into)
-        return linear.linear(x, layer, epilogue, into)
+        return linear.linear(x, layer, epilogue, into, plan)
 
     def attention(self, qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         return attention.attention(qkv, heads, rope, cache, layout)
 
     def experts(self, x: Tensor, layer: Experts, slots: Tensor) -> Tensor:
-        return experts.experts(x, linear.linear(x, layer.router, "logits"), layer, slots)
+        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots)
 
     def sample(self, logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int) -> None:
         sampling.sample(logits, draws, seen, bans, out, group)

@@ -43,7 +43,7 @@ class CodePredictor:
             if count == 2:
                 x = torch.stack([state, x], 1).flatten(0, 1)
             self._decoder(
-                x, rope[: len(x)], self._cache, Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count)
+                x, rope[: len(x)], self._cache, Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count, True)
             )
             logits = ops.linear(x[count - 1 :: count].contiguous(), self._heads[group - 1], "logits")
             ops.sample(logits, draws, self._seen, None, codes[:, group], group)
