@@ -17,10 +17,17 @@ install: .venv/installed
 $(BIN)/perf_analyzer: | .venv/installed
 	$(BIN)/python -m tools.perf_analyzer.install
 
+# The makers' Qwen3-TTS package, which the tests compare with. It needs an older transformers, so it is kept apart.
+.venv/qwen-tts/installed: | .venv/installed
+	$(BIN)/pip install --quiet --target $(@D) --upgrade librosa requests 'numpy<2'
+	$(BIN)/pip install --quiet --target $(@D) --upgrade --no-deps \
+		qwen-tts==0.1.1 transformers==4.57.3 'huggingface_hub<1' 'tokenizers==0.22.*' einops
+	touch $@
+
 demo: install
 	$(BIN)/python -m tools.demo
 
-test: install $(BIN)/perf_analyzer
+test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 	$(BIN)/pytest -q
 
 soak: install

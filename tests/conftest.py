@@ -1,7 +1,6 @@
-"""Servers are slow to start, so all tests share these two."""
+"""Servers are slow to start, so tests share these."""
 
 import os
-import subprocess
 
 import pytest
 import torch
@@ -9,7 +8,8 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports the kernel language
 
-from support import servers
+from support import qwen_tts, servers
+from support.chat_models import write_chat_model
 from support.reference import Reference
 from tools import tiny_omni
 
@@ -27,11 +27,27 @@ def reference(tiny):
 @pytest.fixture(scope="session")
 def omni(tiny, tmp_path_factory):
     """The tiny Qwen3-Omni, in a repository that `omnitriton build` wrote."""
-    models = tmp_path_factory.mktemp("models")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("OMNITRITON_MAX_MODEL_LEN", "4096")
-        subprocess.run([servers.OMNITRITON, "build", tiny, "-o", models], check=True)
-    with servers.triton(models) as running:
+    with servers.built(tmp_path_factory.mktemp("models"), tiny, max_model_len=4096) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tts_checkpoints(tmp_path_factory):
+    """A tiny Qwen3-TTS of each kind, written by the makers' package."""
+    folder = tmp_path_factory.mktemp("tiny tts")
+    qwen_tts.run("write", folder)
+    return {kind.name: kind for kind in folder.iterdir()}
+
+
+@pytest.fixture(scope="session")
+def cloning(tts_checkpoints, tmp_path_factory):
+    """A cascade of a tiny chat model and the tiny Qwen3-TTS Base, with a deploy file and a data folder."""
+    folder = tmp_path_factory.mktemp("cloning")
+    (folder / "deploy.yaml").write_text("voice_aliases:\n  alloy: Aunt Ada\n  nova: nobody\n")
+    arguments = [write_chat_model(folder / "chat", "llama"), tts_checkpoints["base"], "--data-dir", folder / "data"]
+    arguments += ["--deploy-config", folder / "deploy.yaml"]
+    with servers.built(folder / "models", *arguments, transcriber="openai/whisper-tiny") as running:
+        running.voice_folder = folder / "data/voices"
         yield running
 
 

@@ -47,7 +47,7 @@ def test_the_loader_accounts_for_every_tensor_of_the_published_checkpoint():
     towers.build_towers(inventory, config.thinker_config)
     (
         models.thinker_model(inventory, config),
-        models.TalkerModel(inventory, config),
+        models.OmniTalkerModel(inventory, config),
         models.Code2Wav(inventory, config, 1),
     )
     with torch.device("meta"):
@@ -73,7 +73,7 @@ def test_chat_models_give_transformers_greedy_tokens(tmp_path, kind):
     model = transformers.AutoModelForCausalLM.from_pretrained(folder)
     expected = model.generate(torch.tensor([prompt]), max_new_tokens=20, do_sample=False, repetition_penalty=1.3)
     chain, parameters = local_chain(folder, ["thinker"]), chat("hi", max_tokens=20, repetition_penalty=1.3).parameters
-    _, trace = chain.start(Prompt(prompt, "", parameters, voice="any"), "thinker")
+    _, trace = chain.start(Prompt(prompt, "", parameters, voice="ljspeech"), "thinker")
     chain.settle()
     assert trace.tokens == expected[0, len(prompt) :].tolist()
     assert len(set(trace.tokens)) > 10

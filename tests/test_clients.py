@@ -81,3 +81,17 @@ def test_perf_analyzer_completes_against_chat_and_speech(cascade):
 def test_the_sdk_the_commands_and_the_gateway_import_no_torch():
     imports = "import sys, omnitriton.cli, omnitriton.launch.serve, omnitriton.backends.parsing"
     subprocess.run([sys.executable, "-c", f"{imports}; assert 'torch' not in sys.modules"], check=True)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "suffix"), [("utf-8-sig", "mp3"), ("utf-16", "flac"), ("cp1252", "ogg"), ("utf-8", "wav")]
+)
+def test_say_reads_a_file_as_people_save_it_into_one_clean_recording(cascade, tmp_path, encoding, suffix):
+    text = (
+        "\u201cIt\u2019s late,\u201d she said, and we left the caf\xe9\r\nby the side door \u2014 without a word.\r\n"
+    )
+    (book := tmp_path / "book.txt").write_bytes(text.encode(encoding))
+    result = cascade.command("say", "--file", book, "-o", output := tmp_path / f"book.{suffix}", "--seed", 1)
+    assert "100%" in result.stderr
+    assert len(soundfile.read(output)[0]) == len(cascade.client.speak(text, seed=1).result().audio)
+    assert set(tmp_path.iterdir()) == {book, output}

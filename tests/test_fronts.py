@@ -15,18 +15,10 @@ from omnitriton.client import OmnitritonError
 from omnitriton.messages import Envelope, Failed, Message, decode_body, encode
 from support import files
 from support.reference import assert_same_audio, greedy
+from support.servers import infer
 
 SHORT = greedy(6, 5)
 SOUND, PICTURE = files.wav(files.chirp(1)), files.picture(files.pixels(0))
-
-
-def infer(server, model, protocol=tritonclient.grpc, **inputs):
-    tensors = []
-    for name, value in inputs.items():
-        data = value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
-        tensors.append(protocol.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([data], object)))
-    with protocol.InferenceServerClient(server.url if protocol is tritonclient.grpc else server.http) as client:
-        return client.infer(model, tensors, request_id="the same for all")
 
 
 def post(server, path, body):
@@ -139,7 +131,7 @@ BAD = [
     ("chat", {"text_input": "a", "sampling_parameters": {"min_tokens": 3, "max_tokens": 2}}, "min_tokens: is greater"),
     ("speech", {"text_input": ""}, "text_input: there is no text"),
     ("speech", {"text_input": "a", "voice": "bob"}, "voice: there is no voice"),
-    ("speech", {"text_input": "a", "ref_audio": SOUND}, "ref_audio: the qwen3_omni family does not take"),
+    ("speech", {"text_input": "a", "ref_audio": SOUND}, "ref_audio: this qwen3_omni checkpoint does not take"),
     ("speech", {"text_input": "a", "sampling_parameters": {"max_tokens": 2}}, r"talker\.max_tokens limits speech"),
     ("transcribe", {"language": "en"}, "audio: there is no audio"),
 ]

@@ -1,7 +1,9 @@
 """Starting, stopping and building: `serve`, `build` and the `tritonserver` command."""
 
 import os
+import queue
 import shutil
+import signal
 import subprocess
 import sys
 import urllib.error
@@ -10,10 +12,15 @@ from pathlib import Path
 
 import psutil
 import pytest
+import tritonclient.grpc
 
 from omnitriton.client import OmnitritonError
+from omnitriton.errors import SetupError
+from omnitriton.launch import repository
 from omnitriton.launch.server import free_port, listen
-from support import servers
+from omnitriton.topology import STAGES
+from support import files, servers
+from support.reference import assert_same_audio
 from support.servers import OMNITRITON, Running, wait_for
 
 ENDLESS = {"ignore_eos": True, "talker": {"ignore_eos": True}}
@@ -43,6 +50,7 @@ def test_serve_is_healthy_only_while_its_stages_are_and_leaves_nothing_behind(ti
         wait_for(lambda: seen.add(health(port + 3)) or 200 in seen or serve.poll() is not None, seconds=300)
         assert {503, 200} <= seen
         children, client = serve.children(recursive=True), Running(serve, port).client
+        assert all(client.status()["stages"][stage]["steps"] for stage in STAGES[1:]), "ready means warm"
         chunks = iter(client.chat("go on", **ENDLESS))
         next(chunk for chunk in chunks if len(chunk.audio))
         next(child for child in children if "/talker/" in " ".join(child.cmdline())).kill()
@@ -98,3 +106,44 @@ def test_the_tritonserver_command_is_the_real_one_and_never_shadows_the_systems(
     system.chmod(0o755)
     path = {"PATH": f"{ours.parent}:{tmp_path}:{os.environ['PATH']}"}
     assert subprocess.check_output([ours, "--a", "b c"], env=os.environ | path, text=True) == "system --a b c\n"
+
+
+def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_checkpoints, tmp_path):
+    models, options = tmp_path / "models", {"voice": "me", "seed": 1, "talker": {"max_tokens": 4}}
+    with servers.built(models, tts_checkpoints["base"], "--data-dir", tmp_path) as server:
+        server.client.add_voice("Me", files.wav(files.chirp(2)), "Hello.")
+        before = server.client.speak("hi", **options).result().audio
+        os.killpg(server.process.pid, signal.SIGKILL)
+    live = models / "speech_live/config.pbtxt"
+    live.write_text(live.read_text().replace('"60"', '"2"'))
+    with servers.triton(models, flags=["--model-control-mode=explicit", "--load-model=*"]) as server:
+        with tritonclient.grpc.InferenceServerClient(server.url) as control:
+            for name in ("code2wav", "speech"):
+                assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
+                (models / name / "1/model.py").touch()
+                control.load_model(name)
+        assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
+
+        unfinished = queue.SimpleQueue()
+        with pytest.raises(OmnitritonError, match="sequence_end: no text came for 2 s"):
+            server.client.speak_live(iter(unfinished.get, None)).result()
+        unfinished.put(None)
+        server.wait_until_idle()
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_line_beats_the_deploy_file(tmp_path, encoding):
+    (tmp_path / "local").mkdir()
+    (file := tmp_path / "deploy.yml").write_text("model: local\r\nvoice_aliases: {alloy: zoë, no: 007}\r\n", encoding)
+    assert repository.resolve([str(file)]).model == str(tmp_path / "local")
+    chosen = repository.resolve(["org/chat", "org/tts"], file)
+    assert (chosen.model, chosen.speech_model, chosen.aliases) == ("org/chat", "org/tts", {"alloy": "zoë", "no": "007"})
+
+
+@pytest.mark.parametrize(
+    ("text", "message"), [("modle: a", "unknown field `modle`"), ("a: [", "line 1"), ("words", "Expected `object")]
+)
+def test_a_bad_deploy_file_is_named_with_its_fault(tmp_path, text, message):
+    (file := tmp_path / "deploy.yaml").write_text(text)
+    with pytest.raises(SetupError, match=f"deploy.yaml: .*{message}"):
+        repository.resolve([str(file)])

@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from omnitriton.families.cascade.clauses import LONGEST, Clauses
 from omnitriton.families.chat_format import ChatFormat
 from omnitriton.families.reply import Reply
+from omnitriton.families.splitting import Clauses, Passages, weight
 from omnitriton.families.stand_in import stand_in_tokenizer
 from support.chains import chat
 
@@ -69,10 +69,69 @@ def test_speech_starts_at_the_first_clause_and_goes_on_by_sentences():
     ]
 
 
+def test_a_books_line_breaks_are_not_pauses_but_its_paragraphs_and_lists_are():
+    assert cut("Title\r\n\r\nIt was a\r\ndark night\n1. one\n- two") == [
+        "Title\r\n",
+        "\r\nIt was a\r\ndark night\n",
+        "1. one\n",
+        "- two",
+    ]
+
+
+def passages(text):
+    splitter, found = Passages(), []
+    splitter.add(text)
+    splitter.closed = True
+    while not splitter.exhausted:
+        found.append(splitter.next_passage())
+    return found
+
+
+def live_words(*pieces):
+    splitter, found = Passages(), []
+    for piece in [*pieces, None]:
+        splitter.add(piece or "")
+        splitter.closed = piece is None
+        while not splitter.exhausted and (word := splitter.next_word()):
+            found.append(word)
+    return found
+
+
+@pytest.mark.parametrize(
+    ("unit", "last"),
+    [
+        ("Dr. J. Lee paid $3.50, e.g. for U.S. tea. ", "tea."),
+        ("今天天气很好\uff0c我们去公园。", "。"),
+        ("on and on, ", ","),
+        ("no stops ", ("no", "stops")),
+    ],
+)
+def test_passages_end_at_the_best_break_that_the_text_has(unit, last):
+    found = passages(unit * 200)
+    assert len(found) > 2
+    assert all(passage.endswith(last) and weight(passage) < 700 for passage in found)
+    assert passages(unit * 5) == [unit * 5]
+
+
+PIECES = st.lists(st.sampled_from(["word", " ", ",", ".", "Mr", "\n", "3", "?", '"', "。", "x" * 90]), max_size=120)
+
+
 @settings(deadline=None, derandomize=True, database=None)
-@given(st.lists(st.sampled_from(["word", " ", ",", ".", "Mr", "\n", "3", "?", '"', "。", "x" * 90]), max_size=120))
+@given(PIECES)
+def test_passages_lose_no_text_however_it_is_punctuated_or_divided(pieces):
+    def letters(text):
+        return "".join(text.split())
+
+    text = "".join(pieces)
+    assert letters("".join(passages(text))) == letters("".join(word for word, _ in live_words(text))) == letters(text)
+    assert all(weight(passage) <= Passages.LONGEST + 130 for passage in passages(text))
+    assert live_words(*pieces) == live_words(text)
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(PIECES)
 def test_no_text_is_lost_and_the_cuts_do_not_depend_on_how_it_arrives(pieces):
     whole = cut("".join(pieces))
     assert "".join(whole) == "".join(pieces)
-    assert all(len(clause) <= LONGEST + 1 for clause in whole)
+    assert all(len(clause) <= Clauses.LONGEST + 1 for clause in whole)
     assert cut(*pieces) == whole

@@ -36,9 +36,11 @@ def _chain(checkpoint: Path, **settings: Any) -> LocalChain:
     return LocalChain({stage: family.worker(stage) for stage in STAGES[1:]})
 
 
-def _speak(chain: LocalChain, streams: int, length: int) -> list[tuple[list[int], list[list[int]], bytes]]:
+def _speak(
+    chain: LocalChain, checkpoint: Path, streams: int, length: int
+) -> list[tuple[list[int], list[list[int]], bytes]]:
     """Each stream's tokens, codes and samples. The codec gets fixed chunks, since live ones depend on the clock."""
-    config, draw, traces = chain.workers["talker"].config, random.Random(streams), []
+    config, draw, traces = read_config(families.Checkpoint(str(checkpoint))), random.Random(streams), []
     for seed in range(streams):
         words = [draw.randrange(1000, 150_000) for _ in range(92)]
         tokens = [config.im_start_token_id, config.user_token_id, *words, config.im_start_token_id, 77091, 198]
@@ -55,7 +57,7 @@ def _speak(chain: LocalChain, streams: int, length: int) -> list[tuple[list[int]
 def graphed_equals_eager(checkpoint: Path) -> None:
     """At full depth. The eager run also counts the distinct experts that a decoding step hits in each layer."""
     chain = _chain(checkpoint)
-    graphed = [_speak(chain, streams, 24) for streams in BATCHES]
+    graphed = [_speak(chain, checkpoint, streams, 24) for streams in BATCHES]
     del chain
     chain, hits, fused = _chain(checkpoint, enforce_eager=True), defaultdict(list), FusedOps.experts
 
@@ -66,12 +68,10 @@ def graphed_equals_eager(checkpoint: Path) -> None:
         return fused(ops, x, layer, slots)
 
     with mock.patch.object(FusedOps, "experts", counting):
-        eager = [_speak(chain, streams, 24) for streams in BATCHES]
+        eager = [_speak(chain, checkpoint, streams, 24) for streams in BATCHES]
     for (top, total, streams), counts in sorted(hits.items()):
         chance = total * (1 - (1 - top / total) ** streams)
-        print(
-            f"top {top} of {total}, {streams} streams: {np.mean(counts):.1f} distinct experts; chance gives {chance:.1f}"
-        )
+        print(f"top {top} of {total}, {streams} streams: {np.mean(counts):.1f} experts; by chance {chance:.1f}")
     for ours, theirs in zip(graphed, eager, strict=True):
         same, loudness = (
             sum(a == b for a, b in zip(ours, theirs, strict=True)),
@@ -133,11 +133,9 @@ def kernels_against_float32(checkpoint: Path) -> None:
     for name in ("linear", "attention", "experts", "conv"):
         setattr(ops, name, compared(name))
     for streams in (1, 5, 16, 64):
-        _speak(chain, streams, 2)
+        _speak(chain, checkpoint, streams, 2)
     for name, rows in errors.items():
         (ours, plain), worst = np.mean(rows, 0), np.max(rows, 0)
-        print(
-            f"{name}, {len(rows)} calls: error {ours:.4f} (worst {worst[0]:.4f}); plain bf16 {plain:.4f} ({worst[1]:.4f})"
-        )
+        print(f"{name}, {len(rows)} calls: {ours:.4f} (worst {worst[0]:.4f}); plain bf16 {plain:.4f} ({worst[1]:.4f})")
     if not all(np.mean(rows, 0)[0] <= 1.1 * np.mean(rows, 0)[1] for rows in errors.values()):
         raise SystemExit("a kernel is further from float32 than plain bf16 is")

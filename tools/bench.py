@@ -24,7 +24,8 @@ from tools import accuracy, baseline, presets
 
 TOKENS, FRAMES = 100, 250
 TEMPLATE_TOKENS = 8  # that the chat template adds to a prompt
-ROWS = ((1, 8), (16, 4), (64, 4))  # streams, and requests for each
+CHATS = [load.Workload("chat", n, max(4, 8 // n), TOKENS - TEMPLATE_TOKENS, TOKENS, FRAMES) for n in (1, 16, 64)]
+SENTENCES = [load.Workload("speech", n, max(4, 16 // n), words=20, frames=89) for n in (1, 8, 64, 256)]
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -33,38 +34,43 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def served(checkpoint: Path) -> list[dict[str, Any]]:
+def served(checkpoint: Path, workloads: list[load.Workload]) -> list[dict[str, Any]]:
     rows, started = [], time.monotonic()
-    with run_model(
-        repository.resolve({"model": str(checkpoint), "load_format": "dummy"}), "127.0.0.1", free_port()
-    ) as server:
+    with run_model(repository.resolve([str(checkpoint)], load_format="dummy"), "127.0.0.1", free_port()) as server:
         server.wait_until_ready()
         print(f"Ready in {time.monotonic() - started:.0f} s", flush=True)
-        for streams, requests in ROWS:
-            workload = load.Workload("chat", streams, requests, TOKENS - TEMPLATE_TOKENS, TOKENS, FRAMES)
+        for workload in workloads:
             rows.append(summary.summarise(workload, load.run(server.url, "", workload)))
-            print(json.dumps(rows[-1]), flush=True)
         with Client(server.url) as client:
-            print(json.dumps(client.status()["stages"]))
+            talker = client.status()["stages"]["talker"]
     Console(width=140).print(summary.table(rows))
-    if any(row["failed"] for row in rows):
-        raise SystemExit("some requests failed")
+    print(f"Median tokens in and out: {rows[0]['input_tokens']:g} and {rows[0]['output_tokens']:g}.", end=" ")
+    print(f"{talker['graphed_steps']} of the talker's {talker['steps']} steps ran from CUDA graphs.", flush=True)
+    if errors := [error for row in rows for error in row["errors"]]:
+        raise SystemExit(errors[0])
     return rows
 
 
-def against_transformers(checkpoint: Path) -> None:
+def omni(folder: Path) -> None:
     """The server, then transformers: the card cannot hold both."""
-    ours, theirs = served(checkpoint)[0], apart(baseline.qwen3_omni, TOKENS, FRAMES)
+    ours, theirs = served(presets.write_omni(folder), CHATS)[0], apart(baseline.qwen3_omni, TOKENS, FRAMES)
     print(f"transformers, one stream: {json.dumps(theirs)}")
-    print(f"One stream is {theirs['seconds'] / ours['seconds']:.1f} times as fast as transformers.")
+    print(
+        f"One stream takes {ours['seconds']:.2f} s: {theirs['seconds'] / ours['seconds']:.0f} times as fast.",
+        flush=True,
+    )
 
 
-def checks(checkpoint: Path) -> None:
-    apart(accuracy.graphed_equals_eager, checkpoint)
-    apart(accuracy.kernels_against_float32, checkpoint)
+def checks(folder: Path) -> None:
+    apart(accuracy.graphed_equals_eager, presets.write_omni(folder))
+    apart(accuracy.kernels_against_float32, folder)
 
 
-CASES = {"qwen3-omni": against_transformers, "qwen3-omni-server": served, "qwen3-omni-checks": checks}
+CASES: dict[str, Callable[[Path], Any]] = {
+    "qwen3-omni": omni,
+    "qwen3-omni-checks": checks,
+    "qwen3-tts": lambda folder: served(presets.write_tts(folder), SENTENCES),
+}
 
 
 def main(names: list[str]) -> None:
@@ -73,9 +79,9 @@ def main(names: list[str]) -> None:
     if not torch.cuda.is_available():
         raise SystemExit("make bench needs a GPU with 80 GB; `omnitriton bench` measures any running server")
     print(f"{apart(torch.cuda.get_device_name)}, torch {torch.__version__}, random bf16 weights", flush=True)
-    with tempfile.TemporaryDirectory() as folder:
-        presets.qwen3_omni().save_pretrained(folder)
-        for name in names or ("qwen3-omni", "qwen3-omni-checks"):
+    for name in names or CASES:
+        print(f"\n{name}", flush=True)
+        with tempfile.TemporaryDirectory() as folder:
             CASES[name](Path(folder))
 
 

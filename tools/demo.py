@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from omnitriton import families
-from omnitriton.cli import show
+from omnitriton.cli.talking import show
 from omnitriton.client import Client
 from omnitriton.errors import SetupError
 from omnitriton.launch import repository
@@ -15,7 +15,7 @@ QUESTION = "What is the capital of France, and what is it famous for?"
 
 
 def main() -> None:
-    settings = repository.resolve({})
+    settings = repository.resolve()
     families.load(settings).download()
     print(f"Starting Triton with {settings.model} ...", flush=True)
     with tempfile.TemporaryFile() as log, run_model(settings, "127.0.0.1", free_port(), log) as server:

@@ -1,8 +1,12 @@
 """Qwen3-Omni configs: the published 30B-A3B shape, and a tiny one with the same structure and special ids."""
 
+import json
+from pathlib import Path
 from typing import Any
 
 import transformers
+
+from tools.tts_presets import qwen3_tts, transformer
 
 MEDIA_IDS = {
     "audio_start_token_id": 151669,
@@ -25,11 +29,6 @@ CODEC_IDS = {
 }
 
 
-def _transformer(layers: int, width: int, inner: int, heads: int, kv_heads: int) -> dict[str, Any]:
-    sizes = {"num_hidden_layers": layers, "hidden_size": width, "intermediate_size": inner}
-    return sizes | {"num_attention_heads": heads, "num_key_value_heads": kv_heads}
-
-
 def _sparse(head: int, sections: list[int], experts: int, chosen: int, inner: int) -> dict[str, Any]:
     return {
         "head_dim": head,
@@ -47,10 +46,10 @@ def qwen3_omni(tiny: bool = False) -> Any:
         return small if tiny else published
 
     head, sections, width = size((128, [24, 20, 20], 2048), (16, [3, 3, 2], 48))
-    thinker = _transformer(*size((48, width, 768, 32, 4), (5, width, 24, 4, 2))) | {"vocab_size": 152064}
-    talker = _transformer(*size((20, 1024, 2048, 16, 2), (2, 32, 40, 4, 1))) | {"vocab_size": 3072}
-    predictor = _transformer(*size((5, 1024, 3072, 16, 8), (2, 32, 40, 4, 2))) | {"vocab_size": 2048}
-    codec = _transformer(*size((8, 1024, 3072, 16, 16), (2, 32, 40, 2, 2)))
+    thinker = transformer(*size((48, width, 768, 32, 4), (5, width, 24, 4, 2))) | {"vocab_size": 152064}
+    talker = transformer(*size((20, 1024, 2048, 16, 2), (2, 32, 40, 4, 1))) | {"vocab_size": 3072}
+    predictor = transformer(*size((5, 1024, 3072, 16, 8), (2, 32, 40, 4, 2))) | {"vocab_size": 2048}
+    codec = transformer(*size((8, 1024, 3072, 16, 16), (2, 32, 40, 2, 2)))
     audio = {
         "d_model": size(1280, 32),
         "encoder_layers": size(32, 2),
@@ -93,3 +92,14 @@ def qwen3_omni(tiny: bool = False) -> Any:
         },
         code2wav_config=codec | {"decoder_dim": size(1536, 64), "sliding_window": size(72, 20)},
     )
+
+
+def write_omni(folder: Path) -> Path:
+    """The published shape as a config alone, for `--load-format dummy`."""
+    qwen3_omni().save_pretrained(folder)
+    return folder
+
+
+def write_tts(folder: Path) -> Path:
+    (folder / "config.json").write_text(json.dumps(qwen3_tts("custom_voice")))
+    return folder

@@ -1,11 +1,16 @@
-"""Times one stage's steps alone on the GPU, and lists where the time goes: python -m tools.profile_steps STAGE ..."""
+"""Times one stage's steps alone on the GPU, and lists where the time goes.
 
+python -m tools.profile_steps omni|tts thinker|talker|code2wav
+"""
+
+import itertools
 import random
 import sys
 import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -32,8 +37,9 @@ def measure(label: str, step: Callable[[], object]) -> None:
         step()
     events = [event for event in profile.events() if event.device_type.name == "CUDA"]
     spent: dict[str, list[float]] = {}
-    clock = min(event.time_range.start for event in events)
-    for event in sorted(events, key=lambda event: event.time_range.end):
+    events.sort(key=lambda event: event.time_range.end)
+    clock = events[1].time_range.start  # the first is the copy, and the profiler slows the launch after it
+    for event in events[1:]:
         spent.setdefault(event.name[:14], []).append(event.time_range.end - clock)
         clock = event.time_range.end
     largest = sorted(spent.items(), key=lambda item: -sum(item[1]))[:7]
@@ -44,12 +50,13 @@ def measure(label: str, step: Callable[[], object]) -> None:
     )
 
 
-def profile_engine(stage: str, engine: Engine) -> None:
+def profile_engine(stage: str, engine: Engine, batches: tuple[int, ...]) -> None:
     model = engine.model
     draws = np.stack([draw_settings(Sampling(temperature=0.9, top_k=50, top_p=0.8), 0, "")] * model.samplers)
 
-    def row() -> tuple[int, ...]:
-        return tuple(random.randrange(len(model.table)) for _ in range(model.parts))
+    row = itertools.cycle(
+        [tuple(random.choices(range(len(model.table)), k=model.parts)) for _ in range(49_999)]
+    ).__next__
 
     def prompt(length: int) -> Generation:
         engine.add(generation := Generation([row() for _ in range(length)], draws=draws.copy()))
@@ -65,11 +72,11 @@ def profile_engine(stage: str, engine: Engine) -> None:
             generation.rows.append(row())
         engine.step()
 
-    for length in (100, 1000):
+    for length in (30, 100, 1000):
         measure(f"{stage} prefill {length}", partial(prefill, length))
     running: list[Generation] = []
-    for streams in (1, 4, 16, 32, 64):
-        running += [prompt(200) for _ in range(streams - len(running))]
+    for streams in batches:
+        running += [prompt(100) for _ in range(streams - len(running))]
         while engine.step() is not None:
             pass
         measure(f"{stage} decode {streams}", partial(decode, running))
@@ -81,16 +88,15 @@ def profile_codec(runner: CodecRunner) -> None:
         measure(f"codec {streams} x {frames}", partial(runner.run, chunks))
 
 
-def profile(stage: str) -> None:
+def profile(family: str, stage: str) -> None:
     with tempfile.TemporaryDirectory() as folder:
-        presets.qwen3_omni().save_pretrained(folder)
-        worker = families.load(Settings(folder, load_format="dummy", max_cache_tokens=20_000)).worker(stage)
+        {"omni": presets.write_omni, "tts": presets.write_tts}[family](Path(folder))
+        worker = families.load(Settings(folder, load_format="dummy")).worker(stage)
     if stage == "code2wav":
         profile_codec(worker.runner)
     else:
-        profile_engine(stage, worker.engine)
+        profile_engine(stage, worker.engine, (1, 16, 64) if family == "omni" else (1, 8, 32, 64, 256))
 
 
 if __name__ == "__main__":
-    for name in sys.argv[1:]:
-        profile(name)
+    profile(*sys.argv[1:])

@@ -12,8 +12,11 @@ from PIL import Image, ImageOps
 
 from omnitriton.errors import RequestError
 from omnitriton.messages import Attachment
+from omnitriton.topology import SAMPLE_RATE
 
 LONGEST_AUDIO = 3600  # seconds
+SHORTEST_REFERENCE, LONGEST_REFERENCE = 1, 30
+QUIET = 0.002  # a peak below this is silence
 VIDEO_FPS, FEWEST_FRAMES, MOST_FRAMES = 2, 4, 64
 PICTURES = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 # Playlist formats are left out: they would make FFmpeg open the files and URLs that they name.
@@ -56,11 +59,23 @@ def read_audio(file: Attachment, rate: int) -> np.ndarray:
     return samples
 
 
-def read_soundtrack(file: Attachment, rate: int) -> np.ndarray:
+def read_reference(data: bytes) -> bytes:
+    """A clip to clone a voice from, as float32 samples."""
+    allowed = f"a reference is {SHORTEST_REFERENCE} to {LONGEST_REFERENCE} seconds of speech"
+    # A little over is allowed, since lossy formats pad a clip.
+    samples = read_soundtrack(Attachment("audio", data, "ref_audio"), SAMPLE_RATE, LONGEST_REFERENCE + 0.2)
+    if len(samples) < SHORTEST_REFERENCE * SAMPLE_RATE:
+        raise RequestError("ref_audio", f"the clip lasts {len(samples) / SAMPLE_RATE:.2f} s; {allowed}")
+    if np.abs(samples - samples.mean()).max() < QUIET:
+        raise RequestError("ref_audio", f"the clip is silent; {allowed}")
+    return samples.clip(-4, 4).astype("<f4").tobytes()
+
+
+def read_soundtrack(file: Attachment, rate: int, longest: float = LONGEST_AUDIO) -> np.ndarray:
     """As `read_audio`, but empty if the file has no sound."""
     with _reading(file) as source:
         blocks = _wav_blocks(source) if file.data[8:12] == b"WAVE" else _container_blocks(source)
-        samples = _resample(blocks, rate, file.field)
+        samples = _resample(blocks, rate, longest, file.field)
     if not np.isfinite(samples).all():
         raise RequestError(file.field, "the file holds samples that are not numbers")
     return samples
@@ -82,13 +97,13 @@ def _container_blocks(source: io.BytesIO) -> Iterator[tuple[np.ndarray, int]]:
                 yield block.to_ndarray().mean(0), block.sample_rate
 
 
-def _resample(blocks: Iterable[tuple[np.ndarray, int]], rate: int, field: str) -> np.ndarray:
+def _resample(blocks: Iterable[tuple[np.ndarray, int]], rate: int, longest: float, field: str) -> np.ndarray:
     pieces, seconds, source_rate = [np.empty(0, np.float32)], 0.0, rate
     for block, source_rate in blocks:
         pieces.append(block)
         seconds += len(block) / source_rate
-        if seconds > LONGEST_AUDIO:
-            raise RequestError(field, f"the sound is longer than {LONGEST_AUDIO} seconds")
+        if seconds > longest:
+            raise RequestError(field, f"the sound is too long: the limit is {int(longest)} seconds")
     samples = np.concatenate(pieces)
     return samples if source_rate == rate else soxr.resample(samples, source_rate, rate)
 

@@ -72,10 +72,11 @@ class Transcription(Open, frozen=True):
 
 
 class Speech(Open, frozen=True):
-    """Front to talker."""
+    """To the talker. With `live`, more `Text` follows."""
 
     text: str
     parameters: Parameters
+    live: bool = False
     voice: str | None = None
     instructions: str | None = None
     language: str | None = None
@@ -96,7 +97,10 @@ class Prompt(Open, frozen=True):
 
 
 class Voicing(Open, frozen=True):
-    """Thinker to talker: `Text` follows. The prompt's media now hold the thinker's hidden states."""
+    """From a thinker to the talker that was trained with it. `Text` follows.
+
+    The prompt's media now hold the thinker's hidden states.
+    """
 
     prompt: Prompt
 
@@ -104,7 +108,9 @@ class Voicing(Open, frozen=True):
 class Decoding(Open, frozen=True):
     """Talker to code2wav: `Frames` follow."""
 
-    voice: str
+    voice: str = ""
+    speed: float = 1.0
+    unplayed: int = 0  # frames at the start that only set the codec's state
 
 
 class Text(Body, frozen=True):
@@ -124,6 +130,10 @@ class Frames(Body, frozen=True):
 
 class Audio(Body, frozen=True):
     pcm: bytes
+
+
+class Progress(Body, frozen=True):
+    fraction: float
 
 
 class Consumed(Body, frozen=True):
@@ -164,9 +174,12 @@ class Message(Struct, frozen=True, array_like=True):
 class Capabilities(Struct, frozen=True):
     family: str
     model: str
+    fronts: list[str]
     inputs: list[str]
     outputs: list[str]
-    voices: list[str]  # the first is the default
+    voices: list[str]  # presets; the first is the default
+    speech_inputs: list[str] = []
+    languages: list[str] = []
 
 
 class Report(Struct, frozen=True):
@@ -174,6 +187,7 @@ class Report(Struct, frozen=True):
     streams: int
     counters: dict[str, int]
     capabilities: Capabilities
+    voice_folder: str
 
 
 class Envelope(Struct, frozen=True, array_like=True):
@@ -189,6 +203,6 @@ encode = msgspec.msgpack.encode
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 decode_body = msgspec.msgpack.Decoder(
     (Chat | Transcription | Speech | Prompt | Voicing | Decoding)
-    | (Text | ToolCalls | Frames | Audio | Consumed)
+    | (Text | ToolCalls | Frames | Audio | Progress | Consumed)
     | (Close | Done | Failed | Abort)
 ).decode

@@ -45,7 +45,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
     use_audio_in_video: bool = False
     stop: StopText | Annotated[list[StopText], Meta(max_length=64)] | None = None
-    speed: float = 1.0
+    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
     talker: Sampling = Sampling()
     predictor: Sampling = Sampling()
 

@@ -11,16 +11,31 @@ from omnitriton.topology import FRONT, neighbours
 
 logger = logging.getLogger(__name__)
 
+Task = Callable[[], None]
+
 
 class Port:
     """One stream's way out of a stage. Any thread may use it. Once it is closed, whatever is sent is dropped."""
 
-    def __init__(self, stage: str, send: Callable[[str, Body], None], on_end: Callable[[], None]) -> None:
+    def __init__(
+        self, stage: str, send: Callable[[str, Body], None], schedule: Callable[[Task], None], release: Task
+    ) -> None:
+        """`schedule` queues a task for the engine thread."""
         self.closed = False
-        self._stage, self._send, self._on_end = stage, send, on_end
+        self._stage, self._send, self._schedule, self._release = stage, send, schedule, release
         self._previous, self._next = neighbours(stage)
         self._forwarded = False
         self._lock = threading.RLock()
+
+    def defer(self, task: Task) -> None:
+        """Runs `task` on the engine thread, if the stream is still open by then."""
+
+        def run() -> None:
+            if not self.closed:
+                with self.guard():
+                    task()
+
+        self._schedule(run)
 
     def reply(self, body: Body) -> None:
         self._put(FRONT, body)
@@ -63,7 +78,7 @@ class Port:
             if not self.closed:
                 self._send(FRONT, body)
                 self.closed = True
-                self._on_end()
+                self._schedule(self._release)
 
 
 class Job:

@@ -4,6 +4,7 @@ import json
 
 from omnitriton import families
 from omnitriton.backends import parsing
+from omnitriton.families.family import SPEECH_INPUTS
 from omnitriton.settings import Settings
 from omnitriton.topology import STAGES
 from tools.local import LocalChain
@@ -25,8 +26,9 @@ def chat(text, image=b"", audio=b"", **parameters):
     return parsing.chat(inputs(parameters, text_input=text, image=image, audio=audio))
 
 
-def speech(text, **parameters):
-    return parsing.speech(inputs(parameters, text_input=text))
+def speech(text, live=False, **options):
+    tensors = {name: options.pop(name) for name in ("voice", *SPEECH_INPUTS) if name in options}
+    return parsing.speech(inputs(options, text_input=text, **tensors), live)
 
 
 def assert_idle(chain):

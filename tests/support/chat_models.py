@@ -3,7 +3,7 @@
 import transformers
 
 from omnitriton.families.stand_in import stand_in_tokenizer
-from tools.tiny_omni import randomise
+from tools.random_weights import randomise
 
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 1e4, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
 KINDS = {

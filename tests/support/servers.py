@@ -1,5 +1,7 @@
 """The real server, and what tests ask of it."""
 
+import json
+import os
 import subprocess
 import sys
 import time
@@ -23,7 +25,7 @@ class Running:
     def __init__(self, process, port, prefix=""):
         self.process, self.port, self.prefix = process, port, prefix
         self.url, self.http = f"127.0.0.1:{port + 1}", f"127.0.0.1:{port}"
-        self.client = Client(self.url, prefix=prefix, timeout=300)
+        self.client = Client(self.url, prefix=prefix)
 
     def wait_until_idle(self):
         """Fails unless every stage lets go of every stream and every page."""
@@ -63,6 +65,15 @@ class Running:
         return trace
 
 
+def infer(server, model, protocol=tritonclient.grpc, **inputs):
+    tensors = []
+    for name, value in inputs.items():
+        data = value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
+        tensors.append(protocol.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([data], object)))
+    with protocol.InferenceServerClient(server.url if protocol is tritonclient.grpc else server.http) as client:
+        return client.infer(model, tensors, request_id="the same for all")
+
+
 def wait_for(condition, explain=lambda: "timed out", seconds=60):
     deadline = time.monotonic() + seconds
     while not condition():
@@ -71,14 +82,23 @@ def wait_for(condition, explain=lambda: "timed out", seconds=60):
 
 
 @contextmanager
-def triton(models, prefix=""):
+def triton(models, prefix="", flags=()):
     port = free_port()
-    with run_triton(models, "127.0.0.1", port) as server:
+    with run_triton(models, "127.0.0.1", port, more=flags) as server:
         running = Running(server.process, port, prefix)
         with running.client:
             wait_for(lambda: server.process.poll() is not None or _answers(running.client), seconds=400)
             assert server.process.poll() is None, "tritonserver stopped"
             yield running
+
+
+@contextmanager
+def built(models, *arguments, **settings):
+    """A server on what `omnitriton build` writes."""
+    environment = os.environ | {f"OMNITRITON_{key.upper()}": str(value) for key, value in settings.items()}
+    subprocess.run([OMNITRITON, "build", *arguments, "-o", models], check=True, env=environment)
+    with triton(models) as running:
+        yield running
 
 
 def _answers(client):

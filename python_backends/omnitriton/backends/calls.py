@@ -6,7 +6,7 @@ import numpy as np
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge
-from omnitriton.messages import Audio, Body, Done, Text, ToolCalls
+from omnitriton.messages import Audio, Body, Done, Progress, Text, ToolCalls
 from omnitriton.topology import Chain
 
 
@@ -26,6 +26,8 @@ class StreamingCall:
             self._tool_calls = body.json
         elif isinstance(body, Text | Audio):
             self._add_chunk(body)
+        elif isinstance(body, Progress) and "progress" in self._outputs:
+            self.sender.send(pb.InferenceResponse([pb.Tensor("progress", np.array([body.fraction], np.float32))]))
 
     @property
     def complete(self) -> bool:

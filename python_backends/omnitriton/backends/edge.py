@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
-from omnitriton.errors import SetupError
+from omnitriton.errors import RequestError, SetupError
 from omnitriton.messages import Envelope, decode_envelope, encode
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
@@ -51,6 +51,14 @@ def envelope_tensor(name: str, envelope: Envelope) -> Any:
 
 def error_response(message: str, code: str = "INTERNAL") -> Any:
     return pb.InferenceResponse(error=pb.TritonError(message, getattr(pb.TritonError, code)))
+
+
+def refusal(error: RequestError) -> Any:
+    return error_response(str(error), "INVALID_ARG")
+
+
+def input_values(request: Any) -> dict[str, list[bytes]]:
+    return {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in request.inputs()}
 
 
 def trip(ensemble: str, envelope: Envelope) -> Envelope:

@@ -14,7 +14,7 @@ from omnitriton.backends import edge, parsing
 from omnitriton.backends.calls import StreamingCall, UnaryCall
 from omnitriton.backends.link import Arrival, Link
 from omnitriton.errors import RequestError
-from omnitriton.messages import Failed, Open
+from omnitriton.messages import Abort, Failed, Open
 from omnitriton.topology import SPEECH_CHAIN, TEXT_CHAIN, VOICE_CHAIN, Chain
 
 WATCH_EVERY = 0.1  # seconds between looks for cancelled requests
@@ -39,7 +39,7 @@ class Front:
         self._outputs = tuple(output["name"] for output in config["output"])
         self._max_streams = int(edge.config_parameters(args)["max_streams"])
         self._calls: dict[str, StreamingCall] = {}
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         prefix = edge.name_prefix(args, self.name)
         self._links = {chain: Link(prefix, chain, self._on_arrivals) for chain in self.chains}
         self._running = True
@@ -47,14 +47,13 @@ class Front:
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
-            sender = request.get_response_sender()
-            tensors = {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in request.inputs()}
-            try:
-                chain, opening = self.route(parsing.Inputs(tensors, request.parameters()))
-            except RequestError as error:
-                sender.send(edge.error_response(str(error), "INVALID_ARG"), edge.FINAL)
-            else:
-                self._tasks.put(partial(self._admit, self._call_type(sender, chain, self._outputs), opening))
+            self.receive(request, parsing.Inputs(edge.input_values(request), request.parameters()))
+
+    def receive(self, request: Any, inputs: parsing.Inputs) -> None:
+        try:
+            self._tasks.put(partial(self._admit, request.get_response_sender(), *self.route(inputs)))
+        except RequestError as error:
+            request.get_response_sender().send(edge.refusal(error), edge.FINAL)
 
     def finalize(self) -> None:
         self._running = False
@@ -78,14 +77,15 @@ class Front:
                 self._watch()
                 watched = time.monotonic()
 
-    def _admit(self, call: StreamingCall, opening: Open) -> None:
+    def _admit(self, sender: Any, chain: Chain, opening: Open) -> str | None:
         if len(self._calls) >= self._max_streams:
             busy = f"the server is busy with {self._max_streams} streams (max_streams): try again shortly"
-            call.sender.send(edge.error_response(busy, "UNAVAILABLE"), edge.FINAL)
-            return
+            sender.send(edge.error_response(busy, "UNAVAILABLE"), edge.FINAL)
+            return None
         stream = uuid.uuid4().hex  # never the client's request id, which need not be unique
-        self._calls[stream] = call
-        self._links[call.chain].open(stream, opening)
+        self._calls[stream] = self._call_type(sender, chain, self._outputs)
+        self._links[chain].open(stream, opening)
+        return stream
 
     def _deliver(self, arrivals: list[Arrival]) -> None:
         for stream, stage, body in arrivals:
@@ -111,7 +111,7 @@ class Front:
         if call.complete:
             link.forget(stream)
         else:
-            link.abort(stream)
+            link.send(stream, Abort())  # it forgets the stream when this comes back, having carried it through
         call.sender.send(response, edge.FINAL)
 
 

@@ -48,10 +48,10 @@ class Host:
 
     def turn(self) -> bool:
         """Takes in what has arrived and steps the worker once. False if there was nothing to do."""
-        arrived = self._tasks.qsize()
-        for _ in range(arrived):
+        arrived = not self._tasks.empty()
+        while not self._tasks.empty():  # with the releases that these cause, so that no ended stream is stepped
             self._tasks.get()()
-        return self._worker.step() or arrived > 0
+        return self._worker.step() or arrived
 
     def _receive(self, owner: str, messages: list[Message]) -> None:
         assembler = self._assemblers.setdefault(owner, Assembler())
@@ -79,7 +79,7 @@ class Host:
                 stream.job.feed(body)
 
     def _open(self, owner: str, key: str, opening: Open) -> None:
-        port = Port(self._stage, partial(self._send, owner, key), lambda: self._tasks.put(partial(self._release, key)))
+        port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key))
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
 

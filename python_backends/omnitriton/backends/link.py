@@ -22,6 +22,7 @@ class Link:
         self._lock = threading.RLock()
         self._has_mail, self._has_streams = threading.Condition(self._lock), threading.Condition(self._lock)
         self._running = True
+        self._heard: dict[str, float]
         self._start_afresh()
         self._threads = [edge.spawn("submit", self._submit)]
         self._threads += [edge.spawn(stage, partial(self._collect, stage)) for stage in chain.stages]
@@ -35,11 +36,11 @@ class Link:
             self._send(messages)
             self._has_streams.notify_all()
 
-    def abort(self, stream: str) -> None:
-        """The stream stays here until the abort comes back, because our envelopes carry it from stage to stage."""
+    def send(self, stream: str | None, body: Body) -> None:
+        """To the first stage, if the stream is still open."""
         with self._lock:
             if stream in self._streams:
-                self._send(pack(FRONT, self._stages[0], stream, Abort()))
+                self._send(pack(FRONT, self._stages[0], stream, body))
 
     def forget(self, stream: str) -> None:
         with self._lock:
@@ -63,7 +64,7 @@ class Link:
         """Under a new name. The stages drop what they hold for the old one, once nobody collects it."""
         self._owner = uuid.uuid4().hex
         self._streams: set[str] = set()
-        self._heard: dict[str, float] = {}
+        self._heard = {}
         self._outbox, self._assembler = Outbox(), Assembler()
 
     def _break(self, cause: str) -> None:

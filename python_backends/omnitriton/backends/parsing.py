@@ -11,7 +11,7 @@ from omnitriton.errors import RequestError
 from omnitriton.messages import Attachment, Chat, MediaKind, Speech, Transcription, Turn
 from omnitriton.parameters import Parameters
 
-LONGEST_TEXT = 1_000_000  # characters
+LONGEST_PROMPT, LONGEST_SPEECH = 1_000_000, 8_000_000  # characters
 LENGTH_KEYS = ("max_tokens", "min_tokens", "ignore_eos")
 MEDIA: tuple[MediaKind, ...] = ("image", "video", "audio")
 
@@ -23,12 +23,14 @@ class Inputs:
         self._tensors = {name: [value for value in values if value] for name, values in tensors.items()}
         self._request_parameters = request_parameters
 
-    def text(self, name: str) -> str | None:
+    def verbatim(self, name: str) -> str:
         try:
-            text = b"".join(self._tensors.get(name, ())).decode("utf-8-sig")
+            return b"".join(self._tensors.get(name, ())).decode("utf-8-sig")
         except UnicodeDecodeError as error:
             raise RequestError(name, f"the text is not UTF-8 (byte {error.start})") from None
-        return text if text.strip() else None
+
+    def text(self, name: str) -> str | None:
+        return text if (text := self.verbatim(name)).strip() else None
 
     def files(self, name: str) -> list[bytes]:
         return [file_bytes(value) for value in self._tensors.get(name, ())]
@@ -62,13 +64,11 @@ def _check(parameters: Parameters) -> None:
         if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
             raise RequestError(f"sampling_parameters.{scope}min_tokens", "is greater than max_tokens")
     parameters.predictor.refuse(LENGTH_KEYS, "the predictor always fills one frame", "predictor.")
-    if parameters.speed != 1:
-        raise RequestError("sampling_parameters.speed", "only 1 is supported")
 
 
-def _check_length(field: str, characters: int) -> None:
-    if characters > LONGEST_TEXT:
-        raise RequestError(field, f"the text has {characters} characters, and the limit is {LONGEST_TEXT}")
+def check_length(field: str, characters: int, limit: int) -> None:
+    if characters > limit:
+        raise RequestError(field, f"the text has {characters} characters, and the limit is {limit}")
 
 
 def chat(inputs: Inputs) -> Chat:
@@ -84,19 +84,19 @@ def chat(inputs: Inputs) -> Chat:
     parts = [part for turn in turns for part in turn.parts]
     if not any(isinstance(part, Attachment) or part.strip() for part in parts):
         raise RequestError(field, "the prompt is empty: send text, audio, an image or a video")
-    _check_length(field, sum(len(part) for part in parts if isinstance(part, str)))
+    check_length(field, sum(len(part) for part in parts if isinstance(part, str)), LONGEST_PROMPT)
     tools = conversation.parse_tools(inputs.text("tools") or "[]")
     return Chat(turns, field, inputs.parameters(), inputs.text("voice"), tools)
 
 
-def speech(inputs: Inputs) -> Speech:
-    if not (text := inputs.text("text_input")):
+def speech(inputs: Inputs, live: bool = False) -> Speech:
+    if not (text := inputs.verbatim("text_input")).strip() and not live:
         raise RequestError("text_input", "there is no text to speak")
-    _check_length("text_input", len(text))
+    check_length("text_input", len(text), LONGEST_SPEECH)
     parameters = inputs.parameters()
     parameters.refuse((*LENGTH_KEYS, "stop"), "limits a written reply; talker.max_tokens limits speech")
     options = {key: inputs.text(key) for key in ("voice", "instructions", "language", "ref_text", "speaker_embedding")}
-    return Speech(text, parameters, ref_audio=next(iter(inputs.files("ref_audio")), None), **options)
+    return Speech(text, parameters, live, ref_audio=next(iter(inputs.files("ref_audio")), None), **options)
 
 
 def transcription(inputs: Inputs) -> Transcription:

@@ -35,6 +35,7 @@ class Stage:
         self._name = parameters.pop("stage")
         family = families.load(settings.parse(parameters | settings.from_environment()))
         self._capabilities, self._worker = family.capabilities, family.worker(self._name)
+        self._voice_folder = str(family.settings.voice_folder)
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         self._post = Post(lambda owner, lost: self._host.abandon(owner, lost))
@@ -89,4 +90,6 @@ class Stage:
         sender.send(response, edge.FINAL)
 
     def _report(self) -> Report:
-        return Report(self._name, len(self._host.streams), self._worker.counters(), self._capabilities)
+        return Report(
+            self._name, len(self._host.streams), self._worker.counters(), self._capabilities, self._voice_folder
+        )

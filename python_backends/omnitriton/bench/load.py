@@ -45,7 +45,8 @@ class Workload:
             options["talker"] = {"min_tokens": self.frames, "max_tokens": self.frames}
         if self.task == "speech":
             return client.speak(self._prompt(draw), **options)
-        options |= {"max_tokens": self.tokens or 64, "ignore_eos": bool(self.tokens)}
+        # Sampled, since greedy random weights would steer every stream onto the same tokens and experts.
+        options |= {"max_tokens": self.tokens or 64, "ignore_eos": bool(self.tokens), "temperature": 0.7}
         modalities = ["text"] if self.task == "text" else ["text", "audio"]
         return client.chat(self._prompt(draw), modalities=modalities, **options)
 

@@ -1,7 +1,9 @@
 """The blocking client and the asyncio one. Both build the same requests."""
 
+import itertools
 import json
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+import secrets
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import grpc
@@ -87,7 +89,7 @@ class _Requests(Generic[Reply]):
         **parameters: Any,
     ) -> Reply:
         """Asks a question, or with `messages` in OpenAI's form continues a conversation."""
-        images = image if isinstance(image, list | tuple) else [image] if image else []
+        images: Any = image if isinstance(image, list | tuple) else [image] if image else []
         inputs = {
             "text_input": text,
             "messages": json.dumps(messages) if messages else None,
@@ -99,21 +101,72 @@ class _Requests(Generic[Reply]):
         }
         return self._start("chat", inputs, parameters)
 
-    def speak(self, text: str, *, voice: str | None = None, **parameters: Any) -> Reply:
-        return self._start("speech", {"text_input": text, "voice": voice}, parameters)
+    def speak(
+        self,
+        text: str,
+        *,
+        voice: str | None = None,
+        instructions: str | None = None,
+        language: str | None = None,
+        ref_audio: File | None = None,
+        ref_text: str | None = None,
+        speaker_embedding: Sequence[float] | None = None,
+        **parameters: Any,
+    ) -> Reply:
+        who = {"voice": voice, "instructions": instructions, "language": language, "ref_text": ref_text}
+        inputs, parameters = _speech_inputs(
+            who | {"ref_audio": ref_audio, "speaker_embedding": speaker_embedding} | parameters
+        )
+        return self._start("speech", inputs | {"text_input": text}, parameters)
+
+    def speak_live(self, pieces: Iterable[str] | AsyncIterable[str], **options: Any) -> Reply:
+        """Speaks text while more is still coming. It takes the keywords of `speak`.
+
+        Only `AsyncClient` takes an async iterable, and it must not be given one that blocks.
+        """
+        (inputs, parameters), model, sequence = (
+            _speech_inputs(options),
+            f"{self._prefix}speech_live",
+            1 + secrets.randbits(62),
+        )
+        first = wire.request(model, inputs | {"sampling_parameters": json.dumps(parameters)})
+
+        def later(text: str, end: bool = False) -> Any:
+            return wire.in_sequence(wire.request(model, {"text_input": text}), sequence, end=end)
+
+        async def awaited(source: AsyncIterable[str]) -> AsyncIterator[Any]:
+            yield first
+            async for piece in source:
+                yield later(piece)
+            yield later("", end=True)
+
+        wire.in_sequence(first, sequence, start=True)
+        if isinstance(pieces, AsyncIterable):
+            return self._stream(awaited(pieces))
+        return self._stream(itertools.chain([first], map(later, pieces), [later("", end=True)]))
 
     def transcribe(self, audio: File, *, language: str | None = None, **parameters: Any) -> Reply:
         return self._start("transcribe", {"audio": wire.read(audio), "language": language}, parameters)
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
         request = wire.request(self._prefix + model, inputs | {"sampling_parameters": json.dumps(parameters)})
-        return self._wrap(self._stub.ModelStreamInfer(iter([request]), timeout=self._timeout))
+        return self._stream(iter([request]))
 
-    def _wrap(self, call: Any) -> Reply:
+    def _stream(self, requests: Any) -> Reply:
         raise NotImplementedError
 
-    def _ask_status(self) -> Any:
-        return self._stub.ModelInfer(wire.request(f"{self._prefix}status", {}), timeout=self._timeout)
+    def _ask(self, model: str, **inputs: Any) -> Any:
+        return self._stub.ModelInfer(wire.request(self._prefix + model, inputs), timeout=self._timeout)
+
+
+def _speech_inputs(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Divides keywords into the model's inputs and its sampling parameters."""
+    parameters = dict(options)
+    inputs = {name: parameters.pop(name, None) for name in ("voice", "instructions", "language", "ref_text")}
+    inputs["ref_audio"] = wire.read(parameters.pop("ref_audio", None))
+    if (embedding := parameters.pop("speaker_embedding", None)) is not None:
+        inputs["speaker_embedding"] = json.dumps([*map(float, embedding)])
+    return inputs, parameters
 
 
 class Client(_Requests[Stream]):
@@ -124,8 +177,22 @@ class Client(_Requests[Stream]):
 
     def status(self) -> dict[str, Any]:
         """The loaded model's capabilities, and its stages' health."""
+        return self._json("status")
+
+    def voices(self) -> list[dict[str, str]]:
+        """Each voice's `name`, and its `kind`: preset or cloned."""
+        return self._json("voices")
+
+    def add_voice(self, name: str, ref_audio: File, ref_text: str | None = None) -> None:
+        """Stores a voice to clone, in place of any of that name. `ref_text` is what the clip says."""
+        self._json("voices", action="add", name=name, ref_audio=wire.read(ref_audio), ref_text=ref_text)
+
+    def remove_voice(self, name: str) -> None:
+        self._json("voices", action="remove", name=name)
+
+    def _json(self, model: str, **inputs: Any) -> Any:
         with wire.translated(self._url):
-            return json.loads(wire.outputs(self._ask_status())["status"])
+            return json.loads(wire.outputs(self._ask(model, **inputs))[model])
 
     def close(self) -> None:
         self._channel.close()
@@ -136,8 +203,8 @@ class Client(_Requests[Stream]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _wrap(self, call: Any) -> Stream:
-        return Stream(call, self._url)
+    def _stream(self, requests: Any) -> Stream:
+        return Stream(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url)
 
 
 class AsyncClient(_Requests[AsyncStream]):
@@ -148,8 +215,22 @@ class AsyncClient(_Requests[AsyncStream]):
 
     async def status(self) -> dict[str, Any]:
         """The loaded model's capabilities, and its stages' health."""
+        return await self._json("status")
+
+    async def voices(self) -> list[dict[str, str]]:
+        """Each voice's `name`, and its `kind`: preset or cloned."""
+        return await self._json("voices")
+
+    async def add_voice(self, name: str, ref_audio: File, ref_text: str | None = None) -> None:
+        """Stores a voice to clone, in place of any of that name. `ref_text` is what the clip says."""
+        await self._json("voices", action="add", name=name, ref_audio=wire.read(ref_audio), ref_text=ref_text)
+
+    async def remove_voice(self, name: str) -> None:
+        await self._json("voices", action="remove", name=name)
+
+    async def _json(self, model: str, **inputs: Any) -> Any:
         with wire.translated(self._url):
-            return json.loads(wire.outputs(await self._ask_status())["status"])
+            return json.loads(wire.outputs(await self._ask(model, **inputs))[model])
 
     async def close(self) -> None:
         await self._channel.close()
@@ -160,5 +241,5 @@ class AsyncClient(_Requests[AsyncStream]):
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
-    def _wrap(self, call: Any) -> AsyncStream:
-        return AsyncStream(call, self._url)
+    def _stream(self, requests: Any) -> AsyncStream:
+        return AsyncStream(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url)

@@ -1,7 +1,8 @@
 """What the SDK gives back."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -27,6 +28,7 @@ class Chunk:
     finish_reason: str | None = None
     num_input_tokens: int = 0
     num_output_tokens: int = 0
+    progress: float | None = None  # through a long text, from 0 to 1
 
     @classmethod
     def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
@@ -37,6 +39,16 @@ class Chunk:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the audio in the format that the extension names: .wav, .flac, .ogg or .mp3."""
-        with Path(path).open("wb") as file, soundfile.SoundFile(file, "w", SAMPLE_RATE, 1) as sound:
-            for at in range(0, len(self.audio), SAMPLE_RATE):  # libsndfile's Vorbis encoder crashes on long writes
-                sound.write(self.audio[at : at + SAMPLE_RATE])
+        with sound_writer(path) as write:
+            write(self.audio)
+
+
+@contextmanager
+def sound_writer(path: str | os.PathLike[str]) -> Iterator[Callable[[npt.NDArray[np.int16]], None]]:
+    with Path(path).open("wb") as file, soundfile.SoundFile(file, "w", SAMPLE_RATE, 1) as sound:
+
+        def write(samples: npt.NDArray[np.int16]) -> None:
+            for at in range(0, len(samples), SAMPLE_RATE):  # libsndfile's Vorbis encoder crashes on long writes
+                sound.write(samples[at : at + SAMPLE_RATE])
+
+        yield write

@@ -42,6 +42,12 @@ def request(model: str, inputs: Mapping[str, Any]) -> Any:
     return message
 
 
+def in_sequence(message: Any, sequence: int, start: bool = False, end: bool = False) -> Any:
+    message.parameters["sequence_id"].int64_param = sequence
+    message.parameters["sequence_start"].bool_param, message.parameters["sequence_end"].bool_param = start, end
+    return message
+
+
 def outputs(response: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
@@ -60,7 +66,9 @@ def chunk(response: Any) -> Chunk:
         found.get("audio_output", np.empty(0, np.int16)),
         json.loads(found["tool_calls"]) if "tool_calls" in found else [],
         found.get("finish_reason"),
-        *(int(found.get(name, [0])[0]) for name in ("num_input_tokens", "num_output_tokens")),
+        int(found.get("num_input_tokens", [0])[0]),
+        int(found.get("num_output_tokens", [0])[0]),
+        float(found["progress"][0]) if "progress" in found else None,
     )
 
 

@@ -25,8 +25,9 @@ class Codec(Protocol):
     samples_per_frame: int
     transformer: Decoder
     vocoder: Vocoder
+    table: Tensor  # each group's codebook in turn; a frame's vector is the sum of its codes'
 
-    def embed(self, codes: Tensor) -> Tensor: ...
+    def inputs(self, vectors: Tensor, frames: Tensor) -> Tensor: ...
 
     def latents(self, hidden: Tensor) -> Tensor: ...
 
@@ -57,7 +58,7 @@ class CodecRunner:
         )
         self._pcm = self._device.zeros(most, codec.samples_per_frame, dtype=torch.int16)
         self._received = self._device.staging(most, codec.samples_per_frame, dtype=torch.int16)
-        self._sizes = buckets(most)
+        self._sizes, self._offsets = buckets(most), np.arange(codec.groups) * codec.codebook
         self._graphs: dict[int, Callable[[], None]] = {}
         self._describe([])
         if self._device.graphs:
@@ -88,7 +89,7 @@ class CodecRunner:
             count, oldest = len(codes), max(0, position - self._window + 1) // PAGE
             runs.append((position, position + count, len(pages) - oldest))
             pages += [slot * self._ring + page % self._ring for page in range(oldest, pages_for(position + count))]
-            host["codes"][first : first + count] = codes
+            host["codes"][first : first + count] = codes + self._offsets
             host["frames"][first : first + count] = [(slot, at, position + at, at == count - 1) for at in range(count)]
             first += count
         self._staging.send(runs, np.array(pages, np.int32), self._tile_tokens)
@@ -97,5 +98,6 @@ class CodecRunner:
         codec, inputs = self.codec, self._staging.device
         frames, layout = inputs["frames"][:size], self._staging.layout(size, self._slots, self._tile_tokens)
         rope = codec.transformer.rotary(frames[:, Frame.POSITION, None].float().expand(-1, 3))
-        hidden = codec.transformer(codec.embed(inputs["codes"][:size]), rope, self._cache, layout)
+        vectors = self._device.ops.embed(inputs["codes"][:size], codec.table)
+        hidden = codec.transformer(codec.inputs(vectors, frames), rope, self._cache, layout)
         self._pcm[:size] = (codec.vocoder(codec.latents(hidden), frames).clamp_(-1, 1) * 32767).round_()

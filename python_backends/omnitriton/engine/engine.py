@@ -17,12 +17,12 @@ class Engine:
 
     def __init__(self, model: Model, settings: Settings, context: int, cache_bytes: int) -> None:
         context = min(context, settings.max_model_len)
-        pages = min(cache_bytes // (model.bytes_per_position * PAGE), settings.max_num_seqs * pages_for(context))
+        pages = min(cache_bytes // (model.bytes_per_position * PAGE), settings.sequences * pages_for(context))
         pages = pages_for(settings.max_cache_tokens) if settings.max_cache_tokens else pages
         tokens = settings.max_num_batched_tokens or (1024 if model.device.is_cuda else 256)
         self.model, self.context = model, min(context, pages * PAGE)
         model.device.release_unused()
-        capacity = Capacity(pages, min(settings.max_num_seqs, tokens), tokens, self.context)
+        capacity = Capacity(pages, min(settings.sequences, tokens), tokens, self.context)
         self._runner = Runner(model, capacity)
         self._scheduler = Scheduler(
             pages,
@@ -38,8 +38,8 @@ class Engine:
     def running(self) -> int:
         return len(self._scheduler.running)
 
-    def add(self, generation: Generation) -> None:
-        self._scheduler.add(generation)
+    def add(self, generation: Generation, urgent: bool = False) -> None:
+        self._scheduler.add(generation, urgent)
 
     def remove(self, generation: Generation) -> None:
         self._scheduler.remove(generation)

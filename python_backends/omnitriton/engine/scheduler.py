@@ -26,8 +26,8 @@ class Scheduler:
         self.preemptions = self.reused_tokens = 0
         self._slots, self._budget, self._reuse, self._on_admit = list(range(slots)), budget, reuse, on_admit
 
-    def add(self, sequence: Sequence) -> None:
-        self.waiting.append(sequence)
+    def add(self, sequence: Sequence, urgent: bool = False) -> None:
+        self.waiting.insert(0 if urgent else len(self.waiting), sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot is None:

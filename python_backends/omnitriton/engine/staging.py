@@ -40,7 +40,8 @@ class Staging:
 
     def send(self, runs: Iterable[Run], pages: np.ndarray, tile_tokens: int) -> None:
         """Lays the runs' tokens end to end, marks the rest as padding, and starts the copy."""
-        host, tiles, places = self.host, [], []
+        host, tiles = self.host, []
+        places: list[int] = []
         for start, end, table in runs:
             for at in range(start, end, tile_tokens):
                 tiles.append((len(places) + at - start, min(tile_tokens, end - at), at, table))

@@ -3,21 +3,35 @@
 Importing a family's package, and making its `Family`, loads no torch: workers are imported when they are asked for.
 """
 
+from msgspec.structs import replace
+
 from omnitriton.errors import SetupError
 from omnitriton.families.cascade import Cascade
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.family import Family
 from omnitriton.families.qwen3_omni import Qwen3Omni
+from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.settings import Settings
 
-FAMILIES: tuple[type[Family], ...] = (Cascade, Qwen3Omni)
+FAMILIES: tuple[type[Family], ...] = (Cascade, Qwen3Omni, Qwen3TTS)
 
 
 def load(settings: Settings) -> Family:
     checkpoint = Checkpoint(settings.model, settings.dummy)
+    family = _family_of(checkpoint)
+    if not settings.speech_model:
+        return family(settings, checkpoint)
+    if family is not Cascade:
+        raise SetupError(
+            f"{settings.model} takes no second model: give a chat model first, and a speech model after it"
+        )
+    return Cascade(settings, checkpoint, load(replace(settings, model=settings.speech_model, speech_model=None)))
+
+
+def _family_of(checkpoint: Checkpoint) -> type[Family]:
     kind = checkpoint.json("config.json").get("model_type")
     for family in FAMILIES:
         if kind in family.model_types:
-            return family(settings, checkpoint)
+            return family
     known = ", ".join(kind for family in FAMILIES for kind in family.model_types)
-    raise SetupError(f"{settings.model} has the model_type {kind!r}; the supported ones are {known}")
+    raise SetupError(f"{checkpoint.name} has the model_type {kind!r}; the supported ones are {known}")

@@ -40,7 +40,7 @@ class ChatFormat:
 
     def plain(self, text: str) -> list[int]:
         """Tokens of a user's text."""
-        return self.markup(self._defuse(text))
+        return self.markup(self.defuse(text))
 
     def prompt(self, chat: Chat) -> list[int]:
         """Each attachment is one placeholder token, as the template writes it."""
@@ -48,8 +48,8 @@ class ChatFormat:
             raise RequestError("tools", "this model's chat template has no place for tools")
         try:
             text = self._tokenizer.apply_chat_template(
-                self._defuse([_message(turn) for turn in chat.turns]),
-                tools=self._defuse(chat.tools) or None,
+                self.defuse([_message(turn) for turn in chat.turns]),
+                tools=self.defuse(chat.tools) or None,
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
@@ -58,13 +58,13 @@ class ChatFormat:
             raise RequestError(chat.field, f"the model's chat template refused it: {error}") from None
         return self.markup(text)
 
-    def _defuse(self, value: Any) -> Any:
+    def defuse(self, value: Any) -> Any:
         """Users' text stays text: an invisible character keeps `<|im_end|>` in it from ending the turn."""
         if isinstance(value, str):
             return self._special.sub(lambda match: match[0][0] + WORD_JOINER + match[0][1:], value)
         if isinstance(value, dict):
-            return {self._defuse(key): self._defuse(item) for key, item in value.items()}
-        return [self._defuse(item) for item in value] if isinstance(value, list) else value
+            return {self.defuse(key): self.defuse(item) for key, item in value.items()}
+        return [self.defuse(item) for item in value] if isinstance(value, list) else value
 
 
 def _message(turn: Turn) -> dict[str, Any]:

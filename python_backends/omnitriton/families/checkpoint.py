@@ -40,11 +40,12 @@ class Checkpoint:
     def has(self, *files: str) -> bool:
         return any((self.folder / file).exists() for file in files)
 
-    def weight_files(self) -> list[Path]:
+    def weight_files(self, subfolder: str = "") -> list[Path]:
         if self.dummy:
             return []
-        shards = set(self.json("model.safetensors.index.json", required=False).get("weight_map", {}).values())
-        names = sorted(shards) or ["model.safetensors"]
+        index = self.json(str(Path(subfolder, "model.safetensors.index.json")), required=False)
+        shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
+        names = [str(Path(subfolder, shard)) for shard in shards]
         folder = self._fetch(names)
         if missing := [name for name in names if not (folder / name).exists()]:
             raise SetupError(f"{self.name} lacks {missing[0]}; --load-format dummy runs without weights")

@@ -1,38 +1,58 @@
 """The code2wav stage of families whose talker makes codes."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from omnitriton.engine.codec import LONGEST_CHUNK, Chunk, CodecRunner
+from omnitriton.engine import memory
+from omnitriton.engine.codec import LONGEST_CHUNK, Chunk, Codec, CodecRunner, ring_pages
 from omnitriton.errors import RequestError
-from omnitriton.families.playback import SILENCE, Playback
-from omnitriton.messages import Audio, Body, Close, Decoding, Frames, Open
-from omnitriton.topology import FRAME_SECONDS
+from omnitriton.families.output import Output
+from omnitriton.kernels.operands import PAGE
+from omnitriton.layers.device import Device
+from omnitriton.layers.weights import Inventory, Weights
+from omnitriton.messages import Body, Close, Decoding, Frames, Open
+from omnitriton.settings import Settings
 from omnitriton.worker import Job, Port, Worker
+
+ACTIVATIONS = memory.GIB * 3 // 4  # of the largest call
+
+
+def codec_slots(settings: Settings) -> int:
+    """More than the talker's, since a stream that it has finished may still have frames to decode."""
+    return settings.sequences * 5 // 4 + 4
+
+
+def codec_need(build: Callable[[Weights], Codec], settings: Settings, device: Device) -> memory.Need:
+    inventory = Inventory(device.dtype)
+    transformer = build(inventory).transformer
+    ring = ring_pages(transformer.heads.window or 0) * PAGE * transformer.bytes_per_position
+    return memory.Need(inventory.size + codec_slots(settings) * ring + ACTIVATIONS)
 
 
 class CodecWorker(Worker):
     """Each step is one codec call, filled with the chunks whose listeners will run dry soonest."""
 
-    def __init__(self, runner: CodecRunner, slots: int) -> None:
-        self.runner, self.free_slots = runner, list(range(slots))
+    def __init__(self, codec: Codec, slots: int) -> None:
+        self.runner, self.free_slots = CodecRunner(codec, slots), list(range(slots))
         self.jobs: list[_Decoding] = []
         self._slots, self._steps = slots, 0
 
     def open(self, port: Port, opening: Open) -> Job:
         if not isinstance(opening, Decoding):
             raise self.refusal()
-        self.jobs.append(_Decoding(self, port))
+        self.jobs.append(_Decoding(self, port, opening))
         return self.jobs[-1]
 
     def step(self) -> bool:
         batch, room = {}, self.runner.most_frames
-        for job in sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.playback.lead):
+        for job in sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.lead):
             if room and (chunk := job.next_chunk(room)):
                 batch[job], room = chunk, room - len(chunk.codes)
         if batch:
             self._steps += 1
             for job, pcm in zip(batch, self.runner.run(list(batch.values())), strict=True):
-                job.send(pcm)
+                job.send(batch[job], pcm)
         return bool(batch)
 
     def counters(self) -> dict[str, int]:
@@ -40,10 +60,10 @@ class CodecWorker(Worker):
 
 
 class _Decoding(Job):
-    def __init__(self, worker: CodecWorker, port: Port) -> None:
+    def __init__(self, worker: CodecWorker, port: Port, opening: Decoding) -> None:
         self.codes = np.empty((0, worker.runner.codec.groups), np.int16)
-        self.playback = Playback()
-        self._worker, self._port = worker, port
+        self.output = Output(port, opening.speed)
+        self._worker, self._port, self._unplayed = worker, port, opening.unplayed
         self._slot: int | None = None
         self._position, self._closed = 0, False
 
@@ -64,13 +84,13 @@ class _Decoding(Job):
             self._slot = self._worker.free_slots.pop()
         codes, self.codes = np.split(self.codes, [min(room, LONGEST_CHUNK)])
         self._position += len(codes)
-        self.playback.add(len(codes) * FRAME_SECONDS)
         return Chunk(self._slot, self._position - len(codes), codes)
 
-    def send(self, pcm: bytes) -> None:
-        if pcm:
-            self._port.reply(Audio(pcm))
-        self._finish_if_done()
+    def send(self, chunk: Chunk, pcm: bytes) -> None:
+        unplayed = max(0, self._unplayed - chunk.position) * self._worker.runner.codec.samples_per_frame
+        with self._port.guard():
+            self.output.send(pcm[2 * unplayed :])
+            self._finish_if_done()
 
     def release(self) -> None:
         self._worker.jobs.remove(self)
@@ -79,6 +99,4 @@ class _Decoding(Job):
 
     def _finish_if_done(self) -> None:
         if self._closed and not len(self.codes):
-            if not self._position:
-                self._port.reply(SILENCE)
-            self._port.finish()
+            self.output.finish()

@@ -5,9 +5,9 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import torch
 
 from omnitriton.errors import RequestError
-from omnitriton.families.family import pick_voice
+from omnitriton.families.family import Family
 from omnitriton.layers.device import Device
-from omnitriton.messages import Attachment, Capabilities, Chat, Open, Transcription
+from omnitriton.messages import Attachment, Chat, Open, Transcription
 from omnitriton.worker import Job, Port, Worker
 
 SHORT_TEXT = 20_000  # characters
@@ -28,8 +28,8 @@ class _Queued(Job):
 class EncoderWorker(Worker):
     """Media and long texts are worked on by a second thread, so that a typed question never waits behind them."""
 
-    def __init__(self, capabilities: Capabilities, device: Device) -> None:
-        self._capabilities, self._device = capabilities, device
+    def __init__(self, family: Family, device: Device) -> None:
+        self._capabilities, self._voices, self._device = family.capabilities, family.voices, device
         self._slow_lane = ThreadPoolExecutor(1, "media", device.activate)
 
     def chat(self, port: Port, chat: Chat, voice: str | None) -> None:
@@ -59,8 +59,9 @@ class EncoderWorker(Worker):
         speaks = "audio" in (chat.parameters.modalities or able.outputs)
         if speaks and "audio" not in able.outputs:
             raise RequestError("sampling_parameters.modalities", f"{able.model} cannot speak")
-        voice = pick_voice(able, chat.voice) if able.voices else None
-        return voice if speaks else None
+        if able.voices:
+            self._voices.resolve(chat.voice)  # the talker does this again, for its own use
+        return (chat.voice or able.voices[0]) if speaks else None
 
     def _run_slow(self, port: Port, opening: Chat | Transcription, voice: str | None) -> None:
         with port.guard(), torch.inference_mode():

@@ -1,15 +1,21 @@
 """What a family gives the stages."""
 
-from typing import ClassVar
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
+from omnitriton.engine import memory
 from omnitriton.errors import RequestError, SetupError
 from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.families.voice_book import VoiceBook
 from omnitriton.messages import Capabilities, Speech
 from omnitriton.settings import Settings
 from omnitriton.topology import STAGES
 from omnitriton.worker import Worker
 
-SPEECH_OPTIONS = ("instructions", "language", "ref_audio", "ref_text", "speaker_embedding")
+if TYPE_CHECKING:
+    from omnitriton.layers.device import Device
+
+SPEECH_INPUTS = ("instructions", "language", "ref_audio", "ref_text", "speaker_embedding")
 
 
 class Family:
@@ -20,10 +26,29 @@ class Family:
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings, self.checkpoint = settings, checkpoint
+        self.whole = self  # or the cascade that this family speaks for, and shares a card with
+
+    @cached_property
+    def voices(self) -> VoiceBook:
+        return VoiceBook(self.capabilities, self.settings)
 
     def download(self) -> None:
         """Fetches whatever the stages will read, so that a launcher can show progress and fail early."""
         self.checkpoint.weight_files()
+
+    def needs(self, device: "Device") -> dict[str, memory.Need]:
+        """Of each stage that runs on the device."""
+        raise NotImplementedError
+
+    def cache_bytes(self, stage: str, device: "Device") -> int:
+        if device.memory is None:
+            return memory.HOST_CACHE
+        return memory.cache_bytes(stage, self.whole.needs(device), device.memory)
+
+    def check_speech(self, speech: Speech) -> None:
+        for name in SPEECH_INPUTS:
+            if getattr(speech, name) and name not in self.capabilities.speech_inputs:
+                raise RequestError(name, f"this {self.capabilities.family} checkpoint does not take that input")
 
     def worker(self, stage: str) -> Worker:
         if stage not in STAGES:
@@ -31,7 +56,7 @@ class Family:
         return getattr(self, stage)()
 
     def encoder(self) -> Worker:
-        return Refusal(f"{self.settings.model} takes no conversation or audio")
+        return Refusal(f"{self.settings.model} only speaks: call speech, or serve a chat model before it")
 
     def thinker(self) -> Worker:
         return Refusal(f"{self.settings.model} writes no text")
@@ -49,16 +74,3 @@ class Refusal(Worker):
 
     def refusal(self) -> RequestError:
         return RequestError("model", self._reason)
-
-
-def pick_voice(capabilities: Capabilities, voice: str | None) -> str:
-    name = voice.strip().lower() if voice else capabilities.voices[0]
-    if name not in capabilities.voices:
-        raise RequestError("voice", f"there is no voice {name[:80]!r}; choose from {', '.join(capabilities.voices)}")
-    return name
-
-
-def refuse_speech_options(capabilities: Capabilities, speech: Speech) -> None:
-    for option in SPEECH_OPTIONS:
-        if getattr(speech, option):
-            raise RequestError(option, f"the {capabilities.family} family does not take this input")

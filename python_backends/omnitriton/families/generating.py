@@ -33,10 +33,10 @@ class GeneratingJob(Job):
         self.port, self.engine, self._jobs = port, worker.engine, worker.jobs
         self.generation: Generation | None = None
 
-    def start(self, generation: Generation) -> None:
+    def start(self, generation: Generation, urgent: bool = False) -> None:
         """In a constructor, call this last: a job that fails to be made is never released."""
         self.generation, self._jobs[generation] = generation, self
-        self.engine.add(generation)
+        self.engine.add(generation, urgent)
 
     def take(self, generation: Generation, sample: list[int]) -> None:
         raise NotImplementedError
@@ -45,3 +45,4 @@ class GeneratingJob(Job):
         if self.generation:
             self.engine.remove(self.generation)
             del self._jobs[self.generation]
+            self.generation = None

@@ -2,10 +2,8 @@
 
 import time
 
-from omnitriton.messages import Audio
-from omnitriton.topology import FRAME_SECONDS, SAMPLE_RATE
+from omnitriton.topology import FRAME_SECONDS
 
-SILENCE = Audio(bytes(2 * SAMPLE_RATE // 5))  # for text with nothing in it to say: clients fail on no audio at all
 TRANSIT = 0.15  # seconds allowed for a chunk to be decoded and delivered
 LARGEST_CHUNK = 24  # frames
 
@@ -13,7 +11,8 @@ LARGEST_CHUNK = 24  # frames
 class Playback:
     """The player starts with the first chunk, and never pauses."""
 
-    def __init__(self) -> None:
+    def __init__(self, speed: float = 1.0) -> None:
+        self._speed = speed
         self._runs_dry: float | None = None
 
     @property
@@ -26,7 +25,11 @@ class Playback:
         return 0.0 if self._runs_dry is None else self._runs_dry - time.monotonic()
 
     def add(self, seconds: float) -> None:
-        self._runs_dry = max(self._runs_dry or 0.0, time.monotonic()) + seconds
+        """Of speech at its natural speed."""
+        self._runs_dry = max(self._runs_dry or 0.0, time.monotonic()) + seconds / self._speed
+
+    def add_frames(self, frames: int) -> None:
+        self.add(frames * FRAME_SECONDS)
 
     def wants(self, frames: int, streams: int, stalled: bool) -> bool:
         """Whether a talker should send the frames it holds. Chunks grow with the lead, since large ones cost less.
@@ -37,4 +40,4 @@ class Playback:
         if not self.started:
             return frames >= min(1 + streams // 8, 4)
         spare = self.lead - TRANSIT
-        return frames >= LARGEST_CHUNK or 2 * frames * FRAME_SECONDS >= spare or (stalled and spare < 0.5)
+        return frames >= LARGEST_CHUNK or 2 * frames * FRAME_SECONDS / self._speed >= spare or (stalled and spare < 0.5)

@@ -16,7 +16,7 @@ from omnitriton.families.generating import GeneratingJob, GeneratingWorker, chec
 from omnitriton.families.reply import Reply
 from omnitriton.layers.decoder import Decoder, Variant
 from omnitriton.layers.weights import Weights
-from omnitriton.messages import Open, Prompt, Reason, Text, ToolCalls, Voicing
+from omnitriton.messages import Open, Prompt, Reason, Speech, Text, ToolCalls, Voicing
 from omnitriton.parameters import Sampling
 from omnitriton.worker import Job, Port
 
@@ -102,6 +102,8 @@ class _Thought(GeneratingJob):
             generation.rows.append((token,))
 
     def _open_talker(self, generation: Generation) -> None:
+        if self.engine.model.tap is None:  # a talker that was not trained with this thinker needs only the words
+            return self.port.forward(Speech("", self._prompt.parameters, live=True, voice=self._prompt.voice))
         media = [
             replace(run, vectors=to_array(self.engine.tapped(generation, at, at + len(vectors))[:, None]))
             for run, (at, vectors) in zip(self._prompt.media, generation.injections, strict=True)

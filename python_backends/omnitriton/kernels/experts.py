@@ -140,8 +140,9 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor) -> Tensor:
         x.new_empty(tokens * each, inner),
     )
     launch(
-        _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width, block(width),
-        layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise, warps=1,
+        _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width,
+        block(width), layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise,
+        warps=1,
     )  # fmt: skip
     if few:
         grid = triton.cdiv(2 * inner, 4), tokens * each

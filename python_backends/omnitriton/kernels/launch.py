@@ -19,7 +19,9 @@ def overlaps(device: torch.device) -> bool:
 @cache
 def shared_memory(device: torch.device) -> int:
     """The bytes that one program may use."""
-    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin if device.type == "cuda" else 1 << 18
+    if device.type != "cuda":  # the interpreter
+        return 1 << 18
+    return torch.cuda.get_device_properties(device).shared_memory_per_block_optin  # type: ignore[attr-defined]
 
 
 def launch(

@@ -2,7 +2,7 @@
 
 import re
 import shutil
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 
 import msgspec
@@ -11,6 +11,7 @@ from tritonclient.grpc import model_config_pb2
 
 from omnitriton import settings
 from omnitriton.errors import SetupError
+from omnitriton.launch import deploy
 from omnitriton.topology import STAGES
 
 PACKAGE = Path(__file__).parents[1]
@@ -22,14 +23,24 @@ def template() -> Path:
     return packaged if packaged.is_dir() else PACKAGE.parents[1] / "model_repository"
 
 
-def resolve(given: Mapping[str, str | None]) -> settings.Settings:
-    """The command line's settings over the environment's. Paths become absolute, since Triton may run elsewhere."""
-    chosen = settings.parse(settings.from_environment() | {key: value for key, value in given.items() if value})
+def resolve(models: Sequence[str] = (), deploy_file: Path | None = None, **flags: str | None) -> settings.Settings:
+    """The command line beats the deploy file, which beats the environment.
+
+    Paths become absolute, since Triton may run elsewhere.
+    """
+    files = [Path(name) for name in models if name.endswith((".yaml", ".yml"))] + ([deploy_file] if deploy_file else [])
+    checkpoints = [name for name in models if not name.endswith((".yaml", ".yml"))]
+    if len(files) > 1 or len(checkpoints) > 2:
+        raise SetupError("expected one model, or a chat model and a speech model, and one deploy file at most")
+    given = dict(zip(("model", "speech_model"), checkpoints, strict=False)) | {k: v for k, v in flags.items() if v}
+    chosen = settings.parse(settings.from_environment() | (deploy.read(files[0]) if files else {}) | given)
     return msgspec.structs.replace(
         chosen,
         model=_absolute(chosen.model),
+        speech_model=chosen.speech_model and _absolute(chosen.speech_model),
         transcriber=_absolute(chosen.transcriber),
         piper_voices=",".join(_absolute(name.strip()) for name in chosen.piper_voices.split(",")),
+        data_dir=chosen.data_dir and str(Path(chosen.data_dir).expanduser().absolute()),
     )
 
 

@@ -7,7 +7,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
@@ -31,18 +31,21 @@ class Server(NamedTuple):
             with Client(self.url, timeout=120) as client, suppress(OmnitritonError):
                 if not (status := client.status())["healthy"]:
                     raise SetupError(status["error"])
-                _warm(client, status["outputs"])
+                _warm(client, status["fronts"])
                 return
             time.sleep(0.2)
         raise SetupError(f"tritonserver stopped with status {self.process.returncode}; its log gives the cause")
 
 
-def _warm(client: Client, outputs: list[str]) -> None:
+def _warm(client: Client, fronts: list[str]) -> None:
+    brief = {"max_tokens": 2}
     try:
-        client.chat("Hi", modalities=["text"], max_tokens=1).result()
-        if "audio" in outputs:
-            client.chat("Hi", max_tokens=2, talker={"max_tokens": 2}).result()
-            client.speak("Hi", talker={"max_tokens": 2}).result()
+        if "chat" in fronts:
+            client.chat("Hi", modalities=["text"], max_tokens=1).result()
+            client.chat("Hi", max_tokens=2, talker=brief).result()
+        if "speech" in fronts:
+            client.speak("Hi", talker=brief).result()
+            client.speak_live(["Hi"], talker=brief).result()
     except OmnitritonError as error:
         raise SetupError(f"the first request failed: {error}") from None
 
@@ -65,9 +68,11 @@ def free_port() -> int:
 
 
 @contextmanager
-def run_triton(models: Path, host: str, port: int, log: IO[bytes] | None = None) -> Iterator[Server]:
+def run_triton(
+    models: Path, host: str, port: int, log: IO[bytes] | None = None, more: Sequence[str] = ()
+) -> Iterator[Server]:
     """HTTP is on `port`, gRPC on the next and metrics on the third. Nothing of the server outlives the block."""
-    address, flags = f"[{host}]" if ":" in host else host, [f"--model-repository={models}"]
+    address, flags = f"[{host}]" if ":" in host else host, [f"--model-repository={models}", *more]
     for offset, kind in enumerate(("http", "grpc", "metrics")):
         listen(host, port + offset).close()
         flags += [f"--{kind}-port={port + offset}", f"--{kind}-address={address if kind == 'grpc' else host}"]

@@ -57,6 +57,13 @@ class Device:
         if self.is_cuda:
             torch.cuda.set_device(self.place)
 
+    def step_aside(self) -> None:
+        """As `activate`, for a thread whose work the engine's steps must not wait for."""
+        self.activate()
+        if self.is_cuda:
+            self.synchronize()
+            torch.cuda.set_stream(torch.cuda.Stream(self.place))
+
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.current_stream(self.place).synchronize()

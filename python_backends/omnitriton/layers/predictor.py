@@ -1,5 +1,7 @@
 """The code predictor: given a talker's state and a frame's first code, it draws the frame's other codes."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +16,21 @@ from omnitriton.layers.weights import Weights
 class CodePredictor:
     """Each frame starts with an empty cache and fits one page, so every pass's layout is known beforehand."""
 
-    def __init__(self, weights: Weights, config: Any, groups: int) -> None:
-        if groups > PAGE:
-            raise SetupError(f"a frame of {groups} codes is not supported: the most is {PAGE}")
-        self.groups, self.vocabulary, self._device = groups, config.vocab_size, weights.device
-        self._decoder = Decoder(weights / "model", config, Variant())
-        heads = weights.stack("lm_head.{}.weight", groups - 1, config.vocab_size, config.hidden_size)
+    def __init__(self, weights: Weights, config: Any, tables: list[Tensor], talker: Decoder) -> None:
+        """`tables` embed each group's codes, at the talker's width."""
+        self.groups, self.vocabulary, self._device = len(tables), config.vocab_size, weights.device
+        if self.groups > PAGE:
+            raise SetupError(f"a frame of {self.groups} codes is not supported: the most is {PAGE}")
+        self._decoder, width = Decoder(weights / "model", config, Variant()), config.hidden_size
+        heads = weights.stack("lm_head.{}.weight", self.groups - 1, config.vocab_size, width)
         self._heads = [weights.linear(head, norm=self._decoder.norm) for head in heads]
+        self._tables = tables
+        self._state: Callable[[Tensor], Tensor] = talker.final_norm
+        if width != talker.width:  # the codes' embeddings are projected once, here
+            own = weights / "small_to_mtp_projection"
+            narrowing = own.take("weight", width, talker.width), own.take("bias", width)
+            self._tables = [torch.nn.functional.linear(table, *narrowing) for table in tables]
+            self._state = partial(self._device.ops.linear, layer=weights.linear(*narrowing, norm=talker.norm))
 
     def allocate(self, rows: int) -> None:
         place = self._device.place
@@ -34,12 +44,12 @@ class CodePredictor:
             rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
             self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
 
-    def __call__(self, state: Tensor, tables: list[Tensor], draws: Tensor, codes: Tensor) -> None:
-        """Fills `codes` [rows, groups] from its second column on. `tables` embed each group's codes."""
-        ops, rows = self._device.ops, len(state)
+    def __call__(self, hidden: Tensor, draws: Tensor, codes: Tensor) -> None:
+        """From the output of the talker's last layer, fills `codes` [rows, groups] from its second column on."""
+        ops, rows, state = self._device.ops, len(hidden), self._state(hidden)
         self._seen.zero_()
         for group, (count, slots, tiles, rope) in enumerate(self._passes, 1):
-            x = ops.embed(codes[:, group - 1 : group], tables[group - 1])
+            x = ops.embed(codes[:, group - 1 : group], self._tables[group - 1])
             if count == 2:
                 x = torch.stack([state, x], 1).flatten(0, 1)
             self._decoder(

@@ -43,12 +43,12 @@ class Vocoder:
         ]
         decoder, channels, count = weights / "decoder", config.decoder_dim, len(config.upsample_rates)
         after = [decoder / at / "block.0" for at in range(1, count + 1)] + [decoder / (count + 1)]
-        self._first = _then(self._causal(decoder / 0, width, channels, 7), after[0], channels)
+        self._first = _then(self.causal(decoder / 0, width, channels, 7), after[0], channels)
         self._blocks = []
         for at, stride in enumerate(config.upsample_rates, 1):
             self._blocks.append(self._block(decoder / at / "block", channels, stride, trimmed, after[at]))
             channels //= 2
-        self._last = self._causal(decoder / (count + 2), channels, 1, 7)
+        self._last = self.causal(decoder / (count + 2), channels, 1, 7)
 
     def __call__(self, x: Tensor, frames: Tensor) -> Tensor:
         """Latents [frames, width] to float32 samples [frames, samples a frame]."""
@@ -71,7 +71,8 @@ class Vocoder:
         state = self._device.zeros(self._slots, (taps - 1) * dilation, inputs)
         return Conv(weight.contiguous(), bias.float(), state, dilation, self.skip)
 
-    def _causal(self, weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1) -> Conv:
+    def causal(self, weights: Weights, inputs: int, outputs: int, taps: int, dilation: int = 1) -> Conv:
+        """A layer with state for the same streams. Trimming applies to it as to the last block made."""
         weight = weights.take("conv.weight", outputs, inputs, taps)
         return self._conv(weight.mT, weights.take("conv.bias", outputs), dilation)
 
@@ -104,8 +105,8 @@ class Vocoder:
             stretch,
             [
                 (
-                    _then(self._causal(unit / "conv1", channels, channels, 7, dilation), unit / "act2", channels),
-                    _then(self._causal(unit / "conv2", channels, channels, 1), snake, channels),
+                    _then(self.causal(unit / "conv1", channels, channels, 7, dilation), unit / "act2", channels),
+                    _then(self.causal(unit / "conv2", channels, channels, 1), snake, channels),
                 )
                 for unit, dilation, snake in zip(units, DILATIONS, after, strict=True)
             ],

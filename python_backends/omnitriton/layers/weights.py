@@ -3,7 +3,7 @@
 import copy
 import math
 import zlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 import safetensors
@@ -39,10 +39,11 @@ class Weights:
         weight = weight if norm is None else weight * norm[0]
         return Linear(self.device.ops.matrix(weight.contiguous()), bias, norm[1] if norm else None)
 
-    def fill(self, module: torch.nn.Module) -> None:
-        """Loads a transformers module whose names in memory are its names on disk."""
+    def fill(self, module: torch.nn.Module, on_disk: Callable[[str], str | None] = str) -> None:
+        """Loads a transformers module. `on_disk` gives each tensor's saved name, or None if it is not needed."""
         for name, tensor in module.state_dict().items():
-            tensor.copy_(self.take(name, *tensor.shape))
+            if saved := on_disk(name):
+                tensor.copy_(self.take(saved, *tensor.shape))
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         raise NotImplementedError
@@ -82,12 +83,12 @@ class RandomWeights(Weights):
         name, tensor = names[0], self.device.empty(len(names), *shape)
         generator = torch.Generator(self.device.place).manual_seed(zlib.crc32(name.encode()))
         if len(shape) == 1:
-            gain = name.endswith("weight")
+            gain = name.endswith(("weight", "cluster_usage"))
             return tensor.normal_(float(gain), 0.1 if gain else 0.05, generator=generator)
         if any(word in name for word in ("embed_tokens", "embedding")):
             return tensor.normal_(0, 1, generator=generator)
-        gain = 0.6 if len(shape) == 3 else 0.3 if "o_proj" in name or "down_proj" in name else 1
-        return tensor.normal_(0, gain / math.sqrt(math.prod(shape[1:])), generator=generator)
+        scale = 0.6 if len(shape) == 3 else 0.3 if "o_proj" in name or "down_proj" in name else 1
+        return tensor.normal_(0, scale / math.sqrt(math.prod(shape[1:])), generator=generator)
 
 
 class Inventory(Weights):

@@ -1,37 +1,55 @@
-"""The cascade: Whisper hears, a Llama- or Qwen-style chat model thinks, and a Piper voice speaks."""
+"""The cascade: Whisper hears, a Llama- or Qwen-style chat model thinks, and Piper or any speech family speaks."""
 
+from typing import TYPE_CHECKING
+
+from msgspec.structs import replace
+
+from omnitriton.engine.memory import Need
 from omnitriton.errors import SetupError
-from omnitriton.families.cascade.voices import Voice, find_voice
+from omnitriton.families.cascade.voices import Piper
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.family import Family
-from omnitriton.messages import Capabilities
 from omnitriton.settings import Settings
 from omnitriton.worker import Worker
 
+if TYPE_CHECKING:
+    from omnitriton.layers.device import Device
+
 
 class Cascade(Family):
-    """The checkpoint is the chat model. `--load-format dummy` applies to it alone."""
+    """The checkpoint is the chat model. `--load-format dummy` does not apply to Whisper or Piper."""
 
     model_types = ("llama", "qwen2", "qwen3", "qwen3_moe")
 
-    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+    def __init__(self, settings: Settings, checkpoint: Checkpoint, speaker: Family | None = None) -> None:
         super().__init__(settings, checkpoint)
-        voices = [find_voice(name.strip()) for name in settings.piper_voices.split(",") if name.strip()]
-        self.voices: dict[str, Voice] = {voice.name: voice for voice in voices}
-        if not voices or len(self.voices) < len(voices):
-            raise SetupError("piper_voices: expected one voice or more, each with a different name")
-        self.capabilities = Capabilities(
-            "cascade", settings.model, ["text", "audio"], ["text", "audio"], [*self.voices]
+        if speaker and (isinstance(speaker, Cascade) or "speech_live" not in speaker.capabilities.fronts):
+            raise SetupError(f"{speaker.settings.model} is not a speech model")
+        self.speaker = speaker or Piper(settings, checkpoint)
+        self.speaker.whole = self
+        self.capabilities = replace(
+            self.speaker.capabilities,
+            family="cascade",
+            model=settings.model,
+            fronts=["chat", "transcribe", "speech", "speech_live"],
+            inputs=["text", "audio"],
+            outputs=["text", "audio"],
         )
 
     def download(self) -> None:
         super().download()
+        self.speaker.download()
         Checkpoint(self.settings.transcriber).weight_files()
+
+    def needs(self, device: "Device") -> dict[str, Need]:
+        from omnitriton.families.cascade.thinking import needs
+
+        return self.speaker.needs(device) | needs(self, device)
 
     def encoder(self) -> Worker:
         from omnitriton.families.cascade.hearing import CascadeEncoder
 
-        return CascadeEncoder(self, next(iter(self.voices.values())).language)
+        return CascadeEncoder(self, self.speaker if isinstance(self.speaker, Piper) else None)
 
     def thinker(self) -> Worker:
         from omnitriton.families.cascade.thinking import thinker
@@ -39,11 +57,7 @@ class Cascade(Family):
         return thinker(self)
 
     def talker(self) -> Worker:
-        from omnitriton.families.cascade.talker import PiperTalker
-
-        return PiperTalker(self.voices, self.capabilities)
+        return self.speaker.talker()
 
     def code2wav(self) -> Worker:
-        from omnitriton.families.cascade.code2wav import PiperVocoder
-
-        return PiperVocoder(self.voices)
+        return self.speaker.code2wav()

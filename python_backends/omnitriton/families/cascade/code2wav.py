@@ -8,8 +8,8 @@ import soxr
 
 from omnitriton.families.cascade import graphs
 from omnitriton.families.cascade.voices import Voice
-from omnitriton.families.playback import SILENCE, Playback
-from omnitriton.messages import Audio, Body, Close, Decoding, Frames, Open
+from omnitriton.families.output import Output
+from omnitriton.messages import Body, Close, Decoding, Frames, Open
 from omnitriton.topology import SAMPLE_RATE
 from omnitriton.worker import Job, Port, Worker
 
@@ -34,11 +34,13 @@ class PiperVocoder(Worker):
     def open(self, port: Port, opening: Open) -> Job:
         if not isinstance(opening, Decoding):
             raise self.refusal()
-        self.jobs.append(_Voicing(self, port, self._sessions[opening.voice], self._voices[opening.voice].rate))
+        self.jobs.append(
+            _Voicing(self, port, self._sessions[opening.voice], self._voices[opening.voice].rate, opening.speed)
+        )
         return self.jobs[-1]
 
     def step(self) -> bool:
-        job = min((job for job in self.jobs if job.clauses), key=lambda job: job.playback.lead, default=None)
+        job = min((job for job in self.jobs if job.clauses), key=lambda job: job.output.playback.lead, default=None)
         if job:
             with job.port.guard():
                 job.advance()
@@ -46,8 +48,8 @@ class PiperVocoder(Worker):
 
 
 class _Voicing(Job):
-    def __init__(self, worker: PiperVocoder, port: Port, session: Any, rate: int) -> None:
-        self.port, self.playback = port, Playback()
+    def __init__(self, worker: PiperVocoder, port: Port, session: Any, rate: int, speed: float) -> None:
+        self.port, self.output = port, Output(port, speed)
         self.clauses: deque[np.ndarray] = deque()
         self._worker, self._session, self._rate = worker, session, rate
         self._resampler = soxr.ResampleStream(rate, SAMPLE_RATE, 1)
@@ -61,7 +63,7 @@ class _Voicing(Job):
             self._finish_if_done()
 
     def advance(self) -> None:
-        size = min(max(int(self.playback.lead * self._rate / graphs.HOP), SMALLEST), LARGEST)
+        size = min(max(int(self.output.playback.lead * self._rate / graphs.HOP), SMALLEST), LARGEST)
         self._send(decode(self._session, self.clauses[0], self._at, self._at + size))
         self._at += size
         if self._at >= len(self.clauses[0]):
@@ -74,13 +76,10 @@ class _Voicing(Job):
         self._worker.jobs.remove(self)
 
     def _send(self, samples: np.ndarray, last: bool = False) -> None:
-        if len(resampled := self._resampler.resample_chunk(samples, last)):
-            self.port.reply(Audio((resampled.clip(-1, 1) * 32767).round().astype(np.int16).tobytes()))
-            self.playback.add(len(resampled) / SAMPLE_RATE)
+        resampled = self._resampler.resample_chunk(samples, last)
+        self.output.send((resampled.clip(-1, 1) * 32767).round().astype(np.int16).tobytes())
 
     def _finish_if_done(self) -> None:
         if self._closed and not self.clauses:
             self._send(np.empty(0, np.float32), last=True)
-            if not self.playback.started:
-                self.port.reply(SILENCE)
-            self.port.finish()
+            self.output.finish()

@@ -12,7 +12,7 @@ from transformers.models.whisper.tokenization_whisper import TO_LANGUAGE_CODE
 from omnitriton import media
 from omnitriton.errors import RequestError
 from omnitriton.families.cascade.thinking import chat_tokenizer
-from omnitriton.families.cascade.voices import check_parameters
+from omnitriton.families.cascade.voices import Piper, check_parameters
 from omnitriton.families.chat_format import ChatFormat
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.encoder import EncoderWorker
@@ -24,7 +24,6 @@ from omnitriton.worker import Port
 
 RATE, WINDOW = 16_000, 30  # Whisper hears 30 seconds at a time
 POSITIONS_A_SECOND = 50
-QUIET = 0.002  # a peak below this is silence, on which Whisper invents words
 
 
 class Whisper:
@@ -41,7 +40,7 @@ class Whisper:
 
     def hear(self, samples: np.ndarray, language: str | None, port: Port | None = None) -> tuple[str, int]:
         """The words, and their number of tokens. It gives up between windows if `port` has closed."""
-        if np.abs(samples).max() < QUIET:
+        if np.abs(samples).max() < media.QUIET:  # Whisper would invent words
             return "", 0
 
         def check_port(_: Any) -> None:
@@ -63,19 +62,22 @@ class Whisper:
 
 
 class CascadeEncoder(EncoderWorker):
-    """A chat is heard in `language`, the one that its reply will be spoken in."""
+    """With a Piper voice, a chat is heard in the one language that its reply can be spoken in."""
 
-    def __init__(self, family: Family, language: str) -> None:
+    def __init__(self, family: Family, piper: Piper | None) -> None:
         device = Device.open(family.settings)
-        super().__init__(family.capabilities, device)
+        super().__init__(family, device)
         self._format = ChatFormat(chat_tokenizer(family.checkpoint, read_config(family.checkpoint)))
         self._whisper = Whisper(family.settings.transcriber, device)
-        self._language = language if language in self._whisper.languages else None
+        self._piper, self._language = (
+            piper,
+            piper.language if piper and piper.language in self._whisper.languages else None,
+        )
         with torch.inference_mode():
             self._whisper.hear(np.sin(np.arange(RATE, dtype=np.float32) / 10), self._language)
 
     def chat(self, port: Port, chat: Chat, voice: str | None) -> None:
-        if voice:
+        if voice and self._piper:
             check_parameters(chat.parameters)
         turns = [replace(turn, parts=[self._words(part, port) for part in turn.parts]) for turn in chat.turns]
         tokens = self._format.prompt(replace(chat, turns=turns))

@@ -9,24 +9,22 @@ from piper.phoneme_ids import phonemes_to_ids
 from piper.phonemize_espeak import EspeakPhonemizer
 
 from omnitriton.families.cascade import graphs
-from omnitriton.families.cascade.clauses import Clauses
-from omnitriton.families.cascade.voices import Voice, check_parameters
-from omnitriton.families.family import pick_voice, refuse_speech_options
+from omnitriton.families.cascade.voices import Piper, Voice, check_parameters
+from omnitriton.families.splitting import Clauses, Passages, is_speakable
 from omnitriton.messages import (
     Array,
     Body,
-    Capabilities,
     Close,
     Consumed,
     Decoding,
     Frames,
     Open,
+    Progress,
     Reason,
     Speech,
     Text,
-    Voicing,
 )
-from omnitriton.parameters import LARGEST, Parameters
+from omnitriton.parameters import LARGEST
 from omnitriton.topology import FRAME_SECONDS
 from omnitriton.worker import Job, Port, Worker
 
@@ -61,24 +59,20 @@ class Speaker:
 class PiperTalker(Worker):
     """A step is one clause. Streams take turns, and a new one goes first."""
 
-    def __init__(self, voices: dict[str, Voice], capabilities: Capabilities) -> None:
+    def __init__(self, family: Piper) -> None:
         phonemizer = EspeakPhonemizer()
-        self._speakers = {name: Speaker(voice, phonemizer) for name, voice in voices.items()}
-        self._capabilities = capabilities
+        self._speakers = {name: Speaker(voice, phonemizer) for name, voice in family.files.items()}
+        self._family = family
         self.jobs: deque[_Reading] = deque()
         for speaker in self._speakers.values():
             speaker.latents(speaker.phonemes("Ready."), np.random.default_rng(), 1)
 
     def open(self, port: Port, opening: Open) -> Job:
-        if not isinstance(opening, Speech | Voicing):
+        if not isinstance(opening, Speech):
             raise self.refusal()
-        request = opening.prompt if isinstance(opening, Voicing) else opening
-        check_parameters(request.parameters)
-        job = _Reading(self, port, self._speakers[pick_voice(self._capabilities, request.voice)], request.parameters)
-        if isinstance(opening, Speech):
-            refuse_speech_options(self._capabilities, opening)
-            job.feed(Text(opening.text))
-            job.feed(Close())
+        self._family.check_speech(opening)
+        check_parameters(opening.parameters)
+        job = _Reading(self, port, self._speakers[self._family.voices.resolve(opening.voice)], opening)
         self.jobs.appendleft(job)
         return job
 
@@ -91,14 +85,16 @@ class PiperTalker(Worker):
 
 
 class _Reading(Job):
-    def __init__(self, worker: PiperTalker, port: Port, speaker: Speaker, parameters: Parameters) -> None:
-        self._worker, self._port, self._speaker = worker, port, speaker
+    def __init__(self, worker: PiperTalker, port: Port, speaker: Speaker, speech: Speech) -> None:
+        self._worker, self._port, self._speaker, parameters = worker, port, speaker, speech.parameters
         self._clauses, self._random = Clauses(), np.random.default_rng((parameters.seed or 0) % 2**64)
         self._temperature = 1.0 if parameters.talker.temperature is None else parameters.talker.temperature
         self._latents_a_frame = FRAME_SECONDS * speaker.voice.rate / graphs.HOP
         self._limit = int((parameters.talker.max_tokens or LARGEST) * self._latents_a_frame)
         self._phonemes = self._latents = self._unconsumed = 0
-        port.forward(Decoding(speaker.voice.name))
+        self._clauses.add(speech.text)
+        self._clauses.closed, self._is_long = not speech.live, not speech.live and len(speech.text) > Passages.LONGEST
+        port.forward(Decoding(speaker.voice.name, parameters.speed))
 
     def feed(self, body: Body) -> None:
         if isinstance(body, Text):
@@ -115,6 +111,8 @@ class _Reading(Job):
         elif self._unconsumed < AHEAD and (clause := self._clauses.next()):
             with self._port.guard():
                 self._say(clause)
+                if self._is_long:
+                    self._port.reply(Progress(self._clauses.progress))
         else:
             return False
         return True
@@ -123,7 +121,7 @@ class _Reading(Job):
         self._worker.jobs.remove(self)
 
     def _say(self, clause: str) -> None:
-        if not (phonemes := self._speaker.phonemes(clause)):
+        if not is_speakable(clause) or not (phonemes := self._speaker.phonemes(clause)):
             return
         whole = self._speaker.latents(phonemes, self._random, self._temperature)
         if len(latents := whole[: self._limit - self._latents]):

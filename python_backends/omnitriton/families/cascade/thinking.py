@@ -9,10 +9,11 @@ from omnitriton.errors import SetupError
 from omnitriton.families.chat_format import read_tokenizer
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.family import Family
-from omnitriton.families.loading import open_weights, read_config
+from omnitriton.families.loading import model_need, open_weights, read_config
 from omnitriton.families.thinker import ThinkerWorker, default_sampling, language_model
 from omnitriton.layers.decoder import Variant
-from omnitriton.layers.weights import Inventory, Weights
+from omnitriton.layers.device import Device
+from omnitriton.layers.weights import Weights
 
 WHISPER = memory.Need(4 * memory.GIB)  # room for the largest one
 
@@ -35,18 +36,17 @@ def chat_model(weights: Weights, config: Any, stops: set[int]) -> Model:
 def thinker(family: Family) -> ThinkerWorker:
     checkpoint = family.checkpoint
     config, weights = read_config(checkpoint), open_weights(checkpoint, family.settings)
-    tokenizer, cache = chat_tokenizer(checkpoint, config), memory.HOST_CACHE
+    tokenizer, cache = chat_tokenizer(checkpoint, config), family.cache_bytes("thinker", weights.device)
     named = checkpoint.json("generation_config.json", required=False).get("eos_token_id", config.eos_token_id)
     stops = {
         token
         for token in [*(named if isinstance(named, list) else [named]), tokenizer.eos_token_id]
         if token is not None
     }
-    if card := weights.device.memory:
-        inventory = Inventory(weights.device.dtype)
-        per_position = chat_model(inventory, config, stops).bytes_per_position
-        cache = memory.cache_bytes(
-            "thinker", {"encoder": WHISPER, "thinker": memory.Need(inventory.size, per_position)}, card
-        )
     engine = Engine(chat_model(weights, config, stops), family.settings, config.max_position_embeddings, cache)
     return ThinkerWorker(engine, tokenizer, default_sampling(checkpoint, 1024))
+
+
+def needs(family: Family, device: Device) -> dict[str, memory.Need]:
+    config = read_config(family.checkpoint)
+    return {"encoder": WHISPER, "thinker": model_need(lambda weights: chat_model(weights, config, set()), device)}

@@ -7,9 +7,14 @@ from typing import Any, NamedTuple
 
 from huggingface_hub import hf_hub_download
 
+from omnitriton.engine.memory import Need
 from omnitriton.errors import RequestError, SetupError
-from omnitriton.families.checkpoint import fetching
+from omnitriton.families.checkpoint import Checkpoint, fetching
+from omnitriton.families.family import Family
+from omnitriton.messages import Capabilities
 from omnitriton.parameters import Parameters
+from omnitriton.settings import Settings
+from omnitriton.worker import Worker
 
 COLLECTION = "rhasspy/piper-voices"
 NAME = re.compile(r"(?P<locale>(?P<language>[a-z]+)_[A-Z]+)-(?P<speaker>\w+)-(?P<quality>\w+)")
@@ -27,6 +32,37 @@ class Voice(NamedTuple):
     @property
     def rate(self) -> int:
         return self.config["audio"]["sample_rate"]
+
+
+class Piper(Family):
+    """The speaking half of the default cascade. It runs on the CPU."""
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        found = [find_voice(name.strip()) for name in settings.piper_voices.split(",") if name.strip()]
+        self.files = {voice.name: voice for voice in found}
+        if not found or len(self.files) < len(found):
+            raise SetupError("piper_voices: expected one voice or more, each with a different name")
+        self.language = found[0].language
+        self.capabilities = Capabilities(
+            "Piper", settings.model, ["speech", "speech_live"], ["text"], ["audio"], [*self.files]
+        )
+
+    def download(self) -> None:
+        """Finding the voices did that."""
+
+    def needs(self, device: Any) -> dict[str, Need]:
+        return {}
+
+    def talker(self) -> Worker:
+        from omnitriton.families.cascade.talker import PiperTalker
+
+        return PiperTalker(self)
+
+    def code2wav(self) -> Worker:
+        from omnitriton.families.cascade.code2wav import PiperVocoder
+
+        return PiperVocoder(self.files)
 
 
 def find_voice(name: str) -> Voice:

@@ -24,7 +24,7 @@ from omnitriton.worker import Port
 
 class OmniEncoder(EncoderWorker):
     def __init__(self, family: Family, config: Any, weights: Weights, processor: Any) -> None:
-        super().__init__(family.capabilities, weights.device)
+        super().__init__(family, weights.device)
         thinker = config.thinker_config
         self._format = ChatFormat(processor.tokenizer, processor.chat_template)
         self._towers = Towers(weights, thinker, processor)
@@ -41,7 +41,8 @@ class OmniEncoder(EncoderWorker):
         files, written = attachments(chat), self._format.prompt(chat)
         if sum(token in self._placeholders for token in written) != len(files):
             raise RequestError(chat.field, "the model's chat template did not give each file a place")
-        tokens, placed = [], []
+        tokens: list[int] = []
+        placed: list[tuple[int, Attachment, Piece]] = []
         for token in written:
             if token not in self._placeholders:
                 tokens.append(token)

@@ -1,0 +1,57 @@
+"""The `voices` model: it adds, lists and removes cloned voices."""
+
+import json
+from pathlib import Path
+from typing import Any
+
+import triton_python_backend_utils as pb
+
+from omnitriton import media
+from omnitriton.backends import edge
+from omnitriton.backends.parsing import Inputs
+from omnitriton.errors import RequestError
+from omnitriton.messages import Capabilities, Envelope
+from omnitriton.topology import SPEECH_CHAIN
+from omnitriton.voice_store import Clip, VoiceStore, canonical
+
+
+class VoicesFront:
+    def initialize(self, args: dict[str, str]) -> None:
+        edge.check_numpy()
+        self._ensemble = edge.name_prefix(args, "voices") + SPEECH_CHAIN.name
+
+    def execute(self, requests: list[Any]) -> list[Any]:
+        return [self._answer(Inputs(edge.input_values(request))) for request in requests]
+
+    def _answer(self, inputs: Inputs) -> Any:
+        try:
+            talker, *_ = edge.trip(self._ensemble, Envelope("voices", reports=[])).reports or []
+            store = VoiceStore(Path(talker.voice_folder))
+            _act(inputs, talker.capabilities, store)
+            kinds = dict.fromkeys(store.names(), "cloned") | dict.fromkeys(talker.capabilities.voices, "preset")
+        except RequestError as error:
+            return edge.refusal(error)
+        except (edge.BrokenChain, OSError) as error:
+            return edge.error_response(f"the voices could not be reached: {error}")
+        listing = [{"name": name, "kind": kind} for name, kind in kinds.items()]
+        return pb.InferenceResponse([edge.text_tensor("voices", json.dumps(listing))])
+
+
+def _act(inputs: Inputs, able: Capabilities, store: VoiceStore) -> None:
+    action, name, clips = (
+        inputs.text("action") or "list",
+        canonical(inputs.text("name") or ""),
+        inputs.files("ref_audio"),
+    )
+    if action == "add":
+        if "ref_audio" not in able.speech_inputs:
+            raise RequestError("action", "this model cannot clone voices; Qwen3-TTS's Base checkpoints can")
+        if name in able.voices:
+            raise RequestError("name", f"{name!r} is one of the model's own voices")
+        if not clips:
+            raise RequestError("ref_audio", "a voice needs a clip")
+        store.add(name, Clip(media.read_reference(clips[0]), inputs.text("ref_text")))
+    elif action == "remove":
+        store.remove(name)
+    elif action != "list" or name or clips:
+        raise RequestError("action", "expected add or remove with a name, or list with none")

@@ -1,0 +1,53 @@
+"""Qwen3-TTS's talker and codec, from the tensor names of the published checkpoints."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from omnitriton.families.qwen3_tts.config import CodecDecoder, Talker
+from omnitriton.families.talker_model import Projection, TalkerModel
+from omnitriton.layers.decoder import Decoder, Variant
+from omnitriton.layers.vocoder import Vocoder
+from omnitriton.layers.weights import Weights
+
+
+def talker_model(weights: Weights, config: Talker) -> TalkerModel:
+    weights, source = weights / "talker", config.text_hidden_size
+    project = Projection(weights / "text_projection", source, source, config.hidden_size)
+    words = project(weights.take("model.text_embedding.weight", config.text_vocab_size, source))
+    return TalkerModel(weights, config, config, Variant(), words)
+
+
+class Code2Wav:
+    def __init__(self, weights: Weights, config: CodecDecoder, slots: int) -> None:
+        weights, width, latent = weights / "decoder", config.hidden_size, config.latent_dim
+        self.groups, self.codebook, self._ops = config.num_quantizers, config.codebook_size, weights.device.ops
+        self.samples_per_frame = math.prod([*config.upsample_rates, *config.upsampling_ratios])
+        own, variant = (
+            weights / "pre_transformer",
+            Variant(head_norms=False, layer_scales=True, window=config.sliding_window),
+        )
+        self.transformer = Decoder(own, config, variant)
+        self.vocoder = Vocoder(weights, config, latent, slots, trimmed=False)
+        quantizers = {"rvq_first": 1, "rvq_rest": self.groups - 1}
+        self.table = torch.cat([_codebooks(weights / "quantizer" / name, n, config) for name, n in quantizers.items()])
+        self._pre_conv = self.vocoder.causal(weights / "pre_conv", config.codebook_dim, latent, 3)
+        self._into = own.linear(own.take("input_proj.weight", width, latent), own.take("input_proj.bias", width))
+        out_of = own.take("output_proj.weight", latent, width), own.take("output_proj.bias", latent)
+        self._out_of = own.linear(*out_of, norm=self.transformer.norm)
+
+    def inputs(self, vectors: Tensor, frames: Tensor) -> Tensor:
+        return self._ops.linear(self._ops.conv(vectors, self._pre_conv, frames), self._into)
+
+    def latents(self, hidden: Tensor) -> Tensor:
+        return self._ops.linear(hidden, self._out_of)
+
+
+def _codebooks(weights: Weights, count: int, config: CodecDecoder) -> Tensor:
+    """Each code's vector, already through the output projection."""
+    size, width = config.codebook_size, config.codebook_dim
+    weights.take("input_proj.weight", width // 2, width, 1)  # only training uses it
+    sums = weights.stack("vq.layers.{}._codebook.embedding_sum", count, size, width // 2)
+    usage = weights.stack("vq.layers.{}._codebook.cluster_usage", count, size).clamp(min=1e-5)
+    return (sums / usage[..., None]).flatten(0, 1) @ weights.take("output_proj.weight", width, width // 2, 1)[..., 0].T
