@@ -8,7 +8,7 @@ import torch
 
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, draw_settings
 from omnitriton.engine.staging import Staging
-from omnitriton.kernels import linear
+from omnitriton.kernels import attention, linear
 from omnitriton.kernels.operands import PAGE, Conv, Draw, Experts, Heads, Layout, Linear
 from omnitriton.kernels.plans import Plan
 from omnitriton.layers.device import Device
@@ -77,12 +77,13 @@ def test_embed():
     close(FUSED.embed(ids, table := random(5, 300)), PLAIN.embed(ids, table))
 
 
-@pytest.mark.parametrize("decode", [True, False])
+@pytest.mark.parametrize(("decode", "many"), [(True, 512), (False, 512), (False, 0)])
 @pytest.mark.parametrize(
     ("count", "kv_count", "width", "window", "normed"),
     [(8, 1, 32, None, True), (6, 2, 24, None, False), (2, 2, 16, 20, False)],
 )
-def test_attention(decode, count, kv_count, width, window, normed):
+def test_attention(monkeypatch, decode, many, count, kv_count, width, window, normed):
+    monkeypatch.setattr(attention, "MANY_PROGRAMS", many)
     heads = Heads(count, kv_count, width, window, 1 + random(2, width, scale=0.2) if normed else None)
     runs = [(0, 1, 0), (16, 17, 1), (150, 151, 3)] if decode else [(0, 3, 0), (16, 17, 1), (110, 151, 3)]
     tokens, tile = 4 if decode else 48, 1 if decode else FUSED.tile_tokens(heads)

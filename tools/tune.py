@@ -1,4 +1,4 @@
-"""Times the ways to run each published matrix shape, and writes the best to kernels/plans_h100.json.
+"""Times the ways to run each published matrix and convolution shape, and writes the best to kernels/plans_h100.json.
 
     python -m tools.tune [FILE]
 
@@ -9,16 +9,18 @@ import itertools
 import json
 import multiprocessing
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 import triton
 
-from omnitriton.kernels import linear, plans
+from omnitriton.kernels import conv, linear, plans
 from omnitriton.kernels.launch import AFTER_WAIT, AT_ONCE, block
-from omnitriton.kernels.operands import Epilogue, Linear
+from omnitriton.kernels.operands import Conv, Epilogue, Linear
 from omnitriton.kernels.plans import Plan
 from omnitriton.layers.plain import PlainOps
 
@@ -30,7 +32,28 @@ SHAPES: list[Shape] = [
     *[(2048, 1024, "logits"), (1024, 1024, "add")],
     *[(4096, 2048, "store"), (2048, 2048, "add"), (12288, 2048, "swiglu"), (2048, 6144, "add")],  # Qwen3-TTS 1.7B
 ]
+SHAPES += [(3072, 512, "store"), (512, 1024, "add"), (2048, 512, "swiglu")]  # its codec
+# Outputs, taps, inputs, and rows a frame.
+CONVS = [
+    (2048, 1, 1024, 1),
+    (1024, 7, 1024, 2),
+    (4096, 1, 1024, 2),
+    (1024, 1, 4096, 2),
+    (1536, 7, 1024, 4),
+    (1, 7, 96, 1920),
+]
+for inputs, stride, rate in ((1536, 8, 4), (768, 5, 32), (384, 4, 160), (192, 3, 640)):
+    CONVS += [
+        (inputs // 2 * stride, 2, inputs, rate),
+        *((inputs // 2, taps, inputs // 2, rate * stride) for taps in (7, 1)),
+    ]
 LAUNCHES = 24
+
+
+class Case(NamedTuple):
+    key: str
+    plans: list[Plan]  # the first is the rule of thumb
+    build: Callable[[int], Callable[[Plan], None]]  # makes operands, and a function that does that many launches
 
 
 def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
@@ -49,63 +72,104 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
     splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
     for rows, columns, split in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), splits) if m >= 4 else ():
         programs = triton.cdiv(m, rows) * triton.cdiv(n, columns) * split
-        if rows > max(m, 16) or rows * 4 < m or programs > 400 or (programs < 64 and (columns > 16 or n > 256)):
+        if (
+            rows > max(m, 16)
+            or rows * 4 < m
+            or programs > max(400, 1.2 * m)
+            or (programs < 64 and (columns > 16 or n > 256))
+        ):
             continue
         depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
         for norm_first in (False,) if epilogue == "add" else (True,) if rows > 16 else (False, True):
             yield Plan("tiled", rows, columns, depth, 4, 4 if programs > 132 else 5, AT_ONCE, split, norm_first)
 
 
-def operands(m: int, shape: Shape, copies: int) -> tuple[torch.Tensor, list[Linear], torch.Tensor | None]:
-    n, k, epilogue = shape
-    x, weights, y = (
-        torch.randn(size, device="cuda", dtype=torch.bfloat16) for size in ((m, k), (copies, n, k), (m, n))
+def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:
+    yield plans.conv_by_rule(m, n, taps, c)
+    for rows, columns in itertools.product((16, 64, 128, 256), (16, 32, 64, 128, 256)):
+        programs, area = triton.cdiv(m, rows) * triton.cdiv(n, columns), rows * columns
+        if rows > max(m, 16) or columns > block(n) or area > 1 << 15 or (programs < 48 and area > 256):
+            continue
+        if programs > 2000 and area < min(8192, 128 * block(n)):
+            continue
+        depth = min(c & -c, 256 if area <= 512 else 128 if area <= 2048 else 64)
+        for warps, stages in ((8, 3), (8, 4)) if area > 1 << 14 else ((4, 3), (8, 4)) if area > 1 << 12 else ((4, 5),):
+            yield Plan("tiled", rows, columns, depth, warps, stages, AFTER_WAIT)
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def products(m: int, n: int, k: int, epilogue: Epilogue, launches: int) -> Callable[[Plan], None]:
+    x, into = random(m, k), random(m, n) if epilogue == "add" else None
+    layers = [Linear(weight, None, None if epilogue == "add" else 1e-6) for weight in random(launches, n, k)]
+
+    def run(plan: Plan) -> None:
+        for layer in layers:
+            (PlainOps().linear if plan.kernel == "library" else partial(linear.linear, plan=plan))(
+                x, layer, epilogue, into
+            )
+
+    return run
+
+
+def convolutions(frames: int, n: int, taps: int, c: int, rate: int, launches: int) -> Callable[[Plan], None]:
+    x, state = random(frames * rate, c), random(frames, taps - 1, c)
+    rows = torch.tensor(
+        [(at // 16, at % 16, 99, at % 16 == 15) for at in range(frames)], dtype=torch.int32, device="cuda"
     )
-    adds = epilogue == "add"
-    return x, [Linear(weight, None, None if adds else 1e-6) for weight in weights], y if adds else None
+    snake, kept = random(2, n).float() if n > 1 else None, random(len(x), n) if taps < 7 else None
+    layers = [Conv(weight, random(n).float(), state, snake=snake) for weight in random(launches, n, taps, c)]
+
+    def run(plan: Plan) -> None:
+        for layer in layers:
+            conv.conv(x, layer, rows, kept if taps == 1 else None, kept, plan)
+
+    return run
 
 
-def run(plan: Plan, x: torch.Tensor, layer: Linear, epilogue: Epilogue, into: torch.Tensor | None) -> torch.Tensor:
-    if plan.kernel == "library":
-        return PlainOps().linear(x, layer, epilogue, into)
-    return linear.linear(x, layer, epilogue, into, plan)
+def cases() -> Iterator[Case]:
+    for shape, m in itertools.product(SHAPES, plans.TUNED_ROWS):
+        yield Case(plans.key(m, *shape), [*dict.fromkeys(candidates(m, *shape))], partial(products, m, *shape))
+    for (*shape, rate), frames in itertools.product(CONVS, (1 << bit for bit in range(9))):
+        ways = [*dict.fromkeys(conv_candidates(frames * rate, *shape))]
+        yield Case(plans.conv_key(frames * rate, *shape), ways, partial(convolutions, frames, *shape, rate))
 
 
-def compile_one(job: tuple[Shape, Plan]) -> None:
-    x, (layer,), into = operands(16, job[0], 1)
-    run(job[1], x, layer, job[0][2], into)
+def compile_one(job: tuple[Case, Plan]) -> None:
+    job[0].build(1)(job[1])
 
 
-def best(m: int, shape: Shape) -> tuple[Plan, list[float]]:
-    """The fastest plan, and the microseconds of it and of the rule of thumb."""
-    (x, layers, into), times = operands(m, shape, LAUNCHES), {}
-    for plan in dict.fromkeys(candidates(m, *shape)):
-        run(plan, x, layers[0], shape[2], into)
+def microseconds(case: Case) -> dict[Plan, float]:
+    run, once, times = case.build(LAUNCHES), case.build(1), {}
+    for plan in case.plans:
+        once(plan)
         graph, start, end = torch.cuda.CUDAGraph(), torch.cuda.Event(True), torch.cuda.Event(True)
         graph.capture_begin()
-        for layer in layers:
-            run(plan, x, layer, shape[2], into)
+        run(plan)
         graph.capture_end()
         graph.replay()
         start.record()
-        for _ in range(5):
+        for _ in range(3):
             graph.replay()
         end.record()
         end.synchronize()
-        times[plan] = start.elapsed_time(end) * 1e3 / (5 * LAUNCHES)
-    return min(times, key=times.__getitem__), [min(times.values()), next(iter(times.values()))]
+        times[plan] = start.elapsed_time(end) * 1e3 / (3 * LAUNCHES)
+    return times
 
 
 def main(target: Path) -> None:
-    jobs = {(shape, plan) for shape in SHAPES for m in plans.TUNED_ROWS for plan in candidates(m, *shape)}
+    jobs = {(case.key.rpartition(" ")[0], plan): (case, plan) for case in cases() for plan in case.plans}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_one, jobs, chunksize=4))
+        list(pool.map(compile_one, jobs.values(), chunksize=4))
     lines = []
     with torch.cuda.stream(torch.cuda.Stream()):
-        for shape in SHAPES:
-            found = {m: best(m, shape) for m in plans.TUNED_ROWS}
-            lines += [f'  "{plans.key(m, *shape)}": {json.dumps(plan)}' for m, (plan, _) in found.items()]
-            print(*shape, *(f"{m}: {us[0]:.1f}/{us[1]:.1f}" for m, (_, us) in found.items()), flush=True)
+        for shape, group in itertools.groupby(cases(), lambda case: case.key.rpartition(" ")[0]):
+            timed = {case.key: microseconds(case) for case in group}
+            lines += [f'  "{key}": {json.dumps(min(times, key=times.__getitem__))}' for key, times in timed.items()]
+            print(shape, *(f"{min(times.values()):.1f}/{next(iter(times.values())):.1f}" for times in timed.values()))
+            torch.cuda.empty_cache()
     target.write_text("{\n" + ",\n".join(lines) + "\n}\n")
 
 

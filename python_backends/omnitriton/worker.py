@@ -104,5 +104,9 @@ class Worker:
         """Does a short piece of work. False if there is none until a message arrives."""
         return False
 
+    def patience(self) -> float | None:
+        """After a step with no work: seconds until the next one is due even if no message arrives."""
+        return None
+
     def counters(self) -> dict[str, int]:
         return {}

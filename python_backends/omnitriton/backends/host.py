@@ -44,7 +44,13 @@ class Host:
     def run(self) -> None:
         while self._running:
             if not self.turn():
-                self._tasks.get()()
+                self._wait()()
+
+    def _wait(self) -> Callable[[], None]:
+        try:
+            return self._tasks.get(timeout=self._worker.patience())
+        except queue.Empty:
+            return lambda: None
 
     def turn(self) -> bool:
         """Takes in what has arrived and steps the worker once. False if there was nothing to do."""

@@ -14,7 +14,7 @@ from omnitriton.kernels.operands import PAGE, Frame
 from omnitriton.layers.decoder import Decoder
 from omnitriton.layers.vocoder import Vocoder
 
-LONGEST_CHUNK = 32  # frames of one stream in one call
+LONGEST_CHUNK = 56  # frames of one stream in one call
 
 
 class Codec(Protocol):
@@ -48,10 +48,10 @@ class CodecRunner:
         transformer = codec.transformer
         assert transformer.heads.window
         self.codec, self._device, self._slots = codec, transformer.device, slots
-        self.most_frames = 256 if self._device.is_cuda else LONGEST_CHUNK
+        self.most_frames = 256 if self._device.is_cuda else 32
         self._window, self._ring = transformer.heads.window, ring_pages(transformer.heads.window)
         self._cache = transformer.new_cache(slots * self._ring * PAGE)
-        self._tile_tokens = min(self._device.ops.tile_tokens(transformer.heads), LONGEST_CHUNK)
+        self._tile_tokens = min(self._device.ops.tile_tokens(transformer.heads), 32)
         most = self.most_frames
         self._staging = Staging(
             self._device, most, most, most * self._ring + 1, codes=(most, codec.groups), frames=(most, len(Frame))

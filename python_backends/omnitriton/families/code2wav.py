@@ -15,6 +15,7 @@ from omnitriton.messages import Body, Close, Decoding, Frames, Open
 from omnitriton.settings import Settings
 from omnitriton.worker import Job, Port, Worker
 
+SOON = 0.3  # seconds of lead, below which a chunk is decoded at once
 ACTIVATIONS = memory.GIB * 3 // 4  # of the largest call
 
 
@@ -31,12 +32,16 @@ def codec_need(build: Callable[[Weights], Codec], settings: Settings, device: De
 
 
 class CodecWorker(Worker):
-    """Each step is one codec call, filled with the chunks whose listeners will run dry soonest."""
+    """Each step is one codec call, filled with the chunks whose listeners will run dry soonest.
+
+    A large call costs half as much a frame as a small one. So on a GPU, chunks that are not needed soon wait for
+    company, and stay out of the calls that a listener is waiting for.
+    """
 
     def __init__(self, codec: Codec, slots: int) -> None:
         self.runner, self.free_slots = CodecRunner(codec, slots), list(range(slots))
         self.jobs: list[_Decoding] = []
-        self._slots, self._steps = slots, 0
+        self._slots, self._steps, self._gathers = slots, 0, codec.transformer.device.is_cuda
 
     def open(self, port: Port, opening: Open) -> Job:
         if not isinstance(opening, Decoding):
@@ -46,7 +51,7 @@ class CodecWorker(Worker):
 
     def step(self) -> bool:
         batch, room = {}, self.runner.most_frames
-        for job in sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.lead):
+        for job in self._due():
             if room and (chunk := job.next_chunk(room)):
                 batch[job], room = chunk, room - len(chunk.codes)
         if batch:
@@ -54,6 +59,15 @@ class CodecWorker(Worker):
             for job, pcm in zip(batch, self.runner.run(list(batch.values())), strict=True):
                 job.send(batch[job], pcm)
         return bool(batch)
+
+    def patience(self) -> float | None:
+        return SOON / 4 if any(len(job.codes) for job in self.jobs) else None
+
+    def _due(self) -> list["_Decoding"]:
+        jobs = sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.lead)
+        if not self._gathers or sum(len(job.codes) for job in jobs) >= self.runner.most_frames:
+            return jobs
+        return [job for job in jobs if job.closed or job.output.playback.lead < SOON]
 
     def counters(self) -> dict[str, int]:
         return {"running": self._slots - len(self.free_slots), "steps": self._steps}
@@ -65,7 +79,7 @@ class _Decoding(Job):
         self.output = Output(port, opening.speed)
         self._worker, self._port, self._unplayed = worker, port, opening.unplayed
         self._slot: int | None = None
-        self._position, self._closed = 0, False
+        self._position, self.closed = 0, False
 
     def feed(self, body: Body) -> None:
         if isinstance(body, Frames):
@@ -74,7 +88,7 @@ class _Decoding(Job):
                 raise RequestError("in", "a code lies outside the codebook")
             self.codes = np.concatenate([self.codes, codes])
         elif isinstance(body, Close):
-            self._closed = True
+            self.closed = True
             self._finish_if_done()
 
     def next_chunk(self, room: int) -> Chunk | None:
@@ -98,5 +112,5 @@ class _Decoding(Job):
             self._worker.free_slots.append(self._slot)
 
     def _finish_if_done(self) -> None:
-        if self._closed and not len(self.codes):
+        if self.closed and not len(self.codes):
             self.output.finish()

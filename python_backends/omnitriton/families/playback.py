@@ -4,8 +4,9 @@ import time
 
 from omnitriton.topology import FRAME_SECONDS
 
-TRANSIT = 0.15  # seconds allowed for a chunk to be decoded and delivered
 LARGEST_CHUNK = 24  # frames
+HOLD = 0.35  # of the listener's lead, for which a talker may keep frames back; the rest is for delays
+STALL = 0.65  # seconds that a talker with no text should expect to go without
 
 
 class Playback:
@@ -14,6 +15,7 @@ class Playback:
     def __init__(self, speed: float = 1.0) -> None:
         self._speed = speed
         self._runs_dry: float | None = None
+        self._added = self._asked = 0.0
 
     @property
     def started(self) -> bool:
@@ -26,18 +28,20 @@ class Playback:
 
     def add(self, seconds: float) -> None:
         """Of speech at its natural speed."""
-        self._runs_dry = max(self._runs_dry or 0.0, time.monotonic()) + seconds / self._speed
+        self._added = time.monotonic()
+        self._runs_dry = max(self._runs_dry or 0.0, self._added) + seconds / self._speed
 
     def add_frames(self, frames: int) -> None:
         self.add(frames * FRAME_SECONDS)
 
-    def wants(self, frames: int, streams: int, stalled: bool) -> bool:
-        """Whether a talker should send the frames it holds. Chunks grow with the lead, since large ones cost less.
+    def wants(self, frames: int, first: int, stalled: bool) -> bool:
+        """Asked after each frame: whether a talker should send the `frames` that it holds.
 
-        On a busy server the next frames may be slow to come, so the first chunk is longer. A talker that is
-        `stalled` for text cannot tell when it will be asked again.
+        The first chunk goes at `first` frames. Later ones are held as long as is safe, since large ones cost less.
         """
-        if not self.started:
-            return frames >= min(1 + streams // 8, 4)
-        spare = self.lead - TRANSIT
-        return frames >= LARGEST_CHUNK or 2 * frames * FRAME_SECONDS / self._speed >= spare or (stalled and spare < 0.5)
+        now = time.monotonic()
+        next_frame, self._asked = now + (now - self._asked), now
+        if self._runs_dry is None:
+            return frames >= first
+        due = self._added + HOLD * (self._runs_dry - self._added)
+        return frames >= LARGEST_CHUNK or next_frame >= due or (stalled and self.lead < STALL)

@@ -112,7 +112,9 @@ class Utterance(GeneratingJob):
             self._end_passage(cut=True)
         else:
             self._continue(generation)
-            if self._playback.wants(len(self._unsent), self.engine.running, stalled=not generation.ready):
+            # While text is still coming, a busy thinker may be slow with it, so the listener needs more in hand.
+            first = 1 if self._passage.ended else min(1 + self.engine.running // 8, 4)
+            if self._playback.wants(len(self._unsent), first, stalled=not generation.ready):
                 self._flush()
 
     def _is_runaway(self) -> bool:

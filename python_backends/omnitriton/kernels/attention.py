@@ -9,6 +9,7 @@ from omnitriton.kernels.launch import begin, block, launch, prefetch, wait
 from omnitriton.kernels.operands import Heads, Layout
 
 PAGE = tl.constexpr(operands.PAGE)
+MANY_PROGRAMS = 512
 TILE_ROWS = 64  # query heads times tokens, in a tile of a step that has prompts
 
 
@@ -66,23 +67,27 @@ def _store(
 @triton.jit
 def _attend(
     QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
-    BD: tl.constexpr, EPS: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr, BM: tl.constexpr,
-    BT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    BD: tl.constexpr, EPS: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr, FEWEST: tl.constexpr,
+    BM: tl.constexpr, BT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One tile and one KV head. With DECODE the tile is one token, which is not in the cache yet."""
+    """One tile and one KV head. It takes tiles of FEWEST tokens or more.
+
+    With DECODE it takes those of one token, which need not be in the cache yet.
+    """
     begin(PDL)
     GROUP: tl.constexpr = H // KV
     tile, head = TILES + tl.program_id(0) * 4, tl.program_id(1)
     first, count, index, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), PAGES + tl.load(tile + 3)
+    mine = count == 1 if DECODE else count >= FEWEST
     low = 0 if WINDOW is None else tl.maximum(index - WINDOW + 1, 0)
     high = index if DECODE else index + count
     if DECODE and PDL > 0 and WINDOW is None and BT > 32:  # each head asks for its share of each page
         page = tl.arange(0, 32 * WARPS)
-        wanted = (page * PAGE < high) & (count > 0)
+        wanted = (page * PAGE < high) & mine
         share = tl.load(table + page, wanted, 0).to(tl.int64) * KV + head
         prefetch(CACHE + share * (PAGE * 2 * D), tl.where(wanted, PAGE * 4 * D, 0))
     wait(PDL)
-    if count > 0:
+    if mine:
         lanes, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
         within = tl.minimum(lanes // GROUP, count - 1)
         tokens, heads = first + within, head * GROUP + lanes % GROUP
@@ -159,10 +164,14 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         tensors = qkv, heads.gains, rope, cache, layout.tiles, layout.pages, out
         launch(_attend_one_page, (tiles, heads.count), *tensors, *shape, warps=1)
         return out
-    span, warps, stages = plan(tiles * heads.kv_count, decode, layout.one_page)
-    launch(
-        _attend, (tiles, heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, layout.tiles, layout.pages, out,
-        *shape, heads.window, decode, block(layout.tile_tokens * heads.count // heads.kv_count),
-        max(16, span * 2 // qkv.element_size()), warps=warps, stages=stages,
-    )  # fmt: skip
+    # In a large step that has prompts, most tiles are single tokens, for which the prompts' kernel is too wide.
+    apart = not decode and not layout.one_page and tiles * heads.kv_count > MANY_PROGRAMS
+    for single in (False, True) if apart else (decode,):
+        span, warps, stages = plan(tiles * heads.kv_count, single, layout.one_page)
+        rows = block((1 if single else layout.tile_tokens) * heads.count // heads.kv_count)
+        launch(
+            _attend, (tiles, heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, layout.tiles, layout.pages,
+            out, *shape, heads.window, single, 1 + (apart and not single), rows,
+            max(16, span * 2 // qkv.element_size()), warps=warps, stages=stages,
+        )  # fmt: skip
     return out

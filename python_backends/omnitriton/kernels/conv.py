@@ -5,8 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, wait
+from omnitriton.kernels.launch import begin, block, depth, launch, load_columns, wait
 from omnitriton.kernels.operands import Conv
+from omnitriton.kernels.plans import Plan
 
 
 @triton.jit
@@ -74,26 +75,13 @@ def _carry(X, STATE, FRAMES, rate, history, C: tl.constexpr, BH: tl.constexpr, P
         tl.store(state + h * C + c, tl.where(fresh, new, old), live)
 
 
-def plan(m: int, n: int, c: int, taps: int) -> tuple[int, int, int, int, int]:
-    """BM, BN, BK, warps and stages."""
-    whole = max(32, min(c & -c, 256))  # the largest block that divides the channels
-    if n == 1:
-        return 128, 16, min(whole, 64), 4, 3
-    if m * n >= 132 * 128 * 96:
-        return (128, 64, min(whole, 64), 4, 3) if taps == 1 and c < 768 else (128, 128, min(whole, 64), 4, 3)
-    if m * n >= 100 * 64 * 32:
-        return 64, 64, min(whole, 64), 4, 5
-    return 16, 16, whole, 2, 5
-
-
-def conv(x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None) -> Tensor:
+def conv(x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None, raw: Tensor | None, plan: Plan) -> Tensor:
     m, (n, taps, c), history = len(x), layer.weight.shape, layer.state.shape[1]
     y, rate = x.new_empty(m, n, dtype=torch.float32 if n == 1 else None), m // len(frames)
-    bm, bn, bk, warps, stages = plan(m, n, c, taps)
     launch(
-        _conv, (triton.cdiv(m, bm) * triton.cdiv(n, bn),), x, layer.weight, layer.bias, layer.snake,
+        _conv, (triton.cdiv(m, plan.rows) * triton.cdiv(n, plan.columns),), x, layer.weight, layer.bias, layer.snake,
         layer.state if history else None, frames, residual, raw, y, m, rate, layer.dilation, layer.skip, c, n, taps,
-        x.element_size() == 2, bm, bn, depth(x, c, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
+        x.element_size() == 2, plan.rows, plan.columns, depth(x, c, plan.depth), **plan.launch,
     )  # fmt: skip
     if history:
         launch(_carry, (len(frames), triton.cdiv(c, 128)), x, layer.state, frames, rate, history, c, block(history))

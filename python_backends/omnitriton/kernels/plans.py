@@ -1,4 +1,4 @@
-"""How to run a matrix product: as `tools/tune.py` found best on an H100, or else by rules of thumb."""
+"""How to run a matrix product or a convolution: as `tools/tune.py` found best on an H100, or else by rules of thumb."""
 
 import json
 from functools import cache
@@ -7,11 +7,11 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from omnitriton.kernels.launch import AT_ONCE, block, overlaps, shared_memory
-from omnitriton.kernels.operands import Epilogue, Linear
+from omnitriton.kernels.launch import AFTER_WAIT, AT_ONCE, block, overlaps, shared_memory
+from omnitriton.kernels.operands import Conv, Epilogue, Linear
 
 TUNED_FILE = Path(__file__).with_name("plans_h100.json")
-TUNED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256)
+TUNED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512)
 
 
 class Plan(NamedTuple):
@@ -39,18 +39,44 @@ def _tuned() -> dict[str, Plan]:
     return {name: Plan(*values) for name, values in json.loads(TUNED_FILE.read_text()).items()}
 
 
+def conv_key(m: int, n: int, taps: int, c: int) -> str:
+    return f"{n}x{taps}x{c} conv 2^{(m - 1).bit_length()}"
+
+
+def _look_up(x: torch.Tensor, name: str) -> Plan | None:
+    like_h100 = overlaps(x.device) and shared_memory(x.device) > 200_000
+    return _tuned().get(name) if like_h100 and x.element_size() == 2 else None
+
+
 def choose(x: torch.Tensor, layer: Linear, epilogue: Epilogue) -> Plan:
-    m, (n, k), size = len(x), layer.weight.shape, x.element_size()
+    m, (n, k) = len(x), layer.weight.shape
     if m > TUNED_ROWS[-1]:
         return Plan("library")
-    if size == 2 and layer.bias is None and overlaps(x.device) and shared_memory(x.device) > 200_000:
-        rows = next(rows for rows in TUNED_ROWS if rows >= m)
-        if plan := _tuned().get(key(rows, n, k, epilogue)):
-            return plan
-    return by_rule(m, n, k, size, shared_memory(x.device))
+    tuned = _look_up(x, key(next(rows for rows in TUNED_ROWS if rows >= m), n, k, epilogue))
+    if tuned and (tuned.split == 1 or layer.bias is None):
+        return tuned
+    return by_rule(m, n, k, x.element_size(), shared_memory(x.device))
+
+
+def choose_conv(x: torch.Tensor, layer: Conv) -> Plan:
+    n, taps, c = layer.weight.shape
+    return _look_up(x, conv_key(len(x), n, taps, c)) or conv_by_rule(len(x), n, taps, c)
+
+
+def conv_by_rule(m: int, n: int, taps: int, c: int) -> Plan:
+    whole = max(32, min(c & -c, 256))  # the largest block that divides the channels
+    if n == 1:
+        return Plan("tiled", 128, 16, min(whole, 64), 4, 3, AFTER_WAIT)
+    if m * n >= 132 * 128 * 96:
+        return Plan("tiled", 128, 64 if taps == 1 and c < 768 else 128, min(whole, 64), 4, 3, AFTER_WAIT)
+    if m * n >= 100 * 64 * 32:
+        return Plan("tiled", 64, 64, min(whole, 64), 4, 5, AFTER_WAIT)
+    return Plan("tiled", 16, 16, whole, 2, 5, AFTER_WAIT)
 
 
 def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Plan:
+    if m > 128:
+        return Plan("library")
     if m == 1:
         return Plan("resident", 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2, block(k))
     columns, whole = 16 if k <= 2048 else 8, max(block(k), 128)

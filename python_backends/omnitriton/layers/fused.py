@@ -36,4 +36,4 @@ class FusedOps(PlainOps):
     def conv(
         self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None
     ) -> Tensor:
-        return conv.conv(x, layer, frames, residual, raw)
+        return conv.conv(x, layer, frames, residual, raw, plans.choose_conv(x, layer))
