@@ -119,3 +119,9 @@ def test_a_clause_decoded_in_chunks_equals_the_whole():
     whole = code2wav.decode(session, latents, 0, len(latents))
     chunks = [code2wav.decode(session, latents, at, at + 9) for at in range(0, len(latents), 9)]
     assert np.abs(np.concatenate(chunks) - whole).max() < 1 / 32767 < whole.std()
+
+
+def test_a_long_text_reports_its_progress(cascade):
+    text = "On we go. " + "* * * " * 120 + "The end."
+    progress = [chunk.progress for chunk in cascade.client.speak(text) if chunk.progress]
+    assert (len(progress) > 2, progress[-1], sorted(progress)) == (True, 1, progress)

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from omnitriton.engine.codec import Chunk
 from omnitriton.layers.device import Device
 from omnitriton.layers.fused import FusedOps
+from omnitriton.layers.plain import PlainOps
 from omnitriton.messages import Close, Done, Failed, Frames, Prompt, Text, Voicing
 from omnitriton.topology import STAGES
 from support import files
@@ -84,6 +85,19 @@ def test_preempted_equals_not_preempted(tiny, alone, reuse):
     chain = local_chain(tiny, max_cache_tokens=176, enable_prefix_caching=reuse)
     assert_same(chain.run(*REQUESTS), alone)
     assert min(counter(chain, "preemptions")) > 0
+    assert_idle(chain)
+
+
+@pytest.mark.parametrize("limits", [{}, {"max_cache_tokens": 176, "max_num_batched_tokens": 16}])
+def test_launching_a_step_ahead_equals_waiting_for_each(tiny, alone, monkeypatch, limits):
+    monkeypatch.setattr(Device, "open", lambda _: Device(torch.device("cpu"), torch.float32, PlainOps(), queues=True))
+    chain = local_chain(tiny, **limits)
+    stream, _ = chain.start(REQUESTS[0])
+    for _ in range(9):
+        chain.turn()
+    chain.abort(stream)  # with a step of its own in flight
+    assert_same(chain.run(*REQUESTS), alone)
+    assert (min(counter(chain, "preemptions")) > 0) == bool(limits)
     assert_idle(chain)
 
 

@@ -58,27 +58,31 @@ def profile_engine(stage: str, engine: Engine, batches: tuple[int, ...]) -> None
         [tuple(random.choices(range(len(model.table)), k=model.parts)) for _ in range(49_999)]
     ).__next__
 
-    def prompt(length: int) -> Generation:
-        engine.add(generation := Generation([row() for _ in range(length)], draws=draws.copy()))
+    def prompt(length: int, samples: int) -> Generation:
+        engine.add(generation := Generation([row() for _ in range(length)], draws=draws.copy(), max_samples=samples))
         return generation
 
+    def drain() -> None:
+        while engine.step() is not None:
+            pass
+
     def prefill(length: int) -> None:
-        generation = prompt(length)
-        engine.step()
+        generation = prompt(length, 1)
+        drain()
         engine.remove(generation)
 
     def decode(generations: list[Generation]) -> None:
+        """One step by itself, so the host's share shows. In a server that overlaps the step before."""
         for generation in generations:
-            generation.rows.append(row())
-        engine.step()
+            generation.max_samples += 1
+        drain()
 
     for length in (30, 100, 1000):
         measure(f"{stage} prefill {length}", partial(prefill, length))
     running: list[Generation] = []
     for streams in batches:
-        running += [prompt(100) for _ in range(streams - len(running))]
-        while engine.step() is not None:
-            pass
+        running += [prompt(100, 1) for _ in range(streams - len(running))]
+        drain()
         measure(f"{stage} decode {streams}", partial(decode, running))
 
 

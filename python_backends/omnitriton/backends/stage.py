@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import sys
 from functools import partial
 from typing import Any
 
@@ -36,6 +37,7 @@ class Stage:
         family = families.load(settings.parse(parameters | settings.from_environment()))
         self._capabilities, self._worker = family.capabilities, family.worker(self._name)
         self._voice_folder = str(family.settings.voice_folder)
+        sys.setswitchinterval(0.001)  # envelopes must not wait out a large step's bookkeeping
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         self._post = Post(lambda owner, lost: self._host.abandon(owner, lost))

@@ -11,6 +11,7 @@ from typing import Any
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
+from tritonclient.utils import triton_to_np_dtype
 
 from omnitriton.client.results import Chunk, OmnitritonError
 
@@ -52,7 +53,7 @@ def outputs(response: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
         found[tensor.name] = (
-            raw[4:].decode() if tensor.datatype == "BYTES" else np.frombuffer(raw, tensor.datatype.lower())
+            raw[4:].decode() if tensor.datatype == "BYTES" else np.frombuffer(raw, triton_to_np_dtype(tensor.datatype))
         )
     return found
 

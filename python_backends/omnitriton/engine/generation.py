@@ -1,6 +1,7 @@
 """One stream in an engine: its sequence, with what the model and the sampler need to know about it."""
 
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ from torch import Tensor
 
 from omnitriton.engine.sequence import Sequence
 from omnitriton.kernels.operands import Draw
-from omnitriton.parameters import Sampling
+from omnitriton.parameters import LARGEST, Sampling
 
 STOP_TOKEN, NEVER = 1, 2  # a token's level in a model's `bans`
 
@@ -28,7 +29,16 @@ class Generation(Sequence):
     history: list[int] = field(default_factory=list)  # tokens under the repetition penalty; the engine adds samples
     positions: np.ndarray | None = None  # [prompt, 3] if they are not simply 0, 1, 2...
     injections: list[Injection] = field(default_factory=list)
-    samples: int = 0
+    max_samples: int = LARGEST  # the engine lowers it to what the context holds
+    # The next row is the latest sample and this, such as a talker's text token. While it gives None, the stream rests.
+    cue: Callable[[], int | None] = lambda: 0
+
+    # The engine's own:
+    asked: int = 0  # samples launched
+    samples: int = 0  # samples received
+    latest: list[int] = field(default_factory=list)
+    in_flight: int | None = None  # its row in the output of the step that is running
+    tapped: list[Tensor] = field(default_factory=list)  # for each injection, from the first sample on
 
     def __post_init__(self) -> None:
         self._shift = 0.0 if self.positions is None else float(self.positions.max()) + 1 - len(self.positions)

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from omnitriton.engine.sequence import Row
 from omnitriton.kernels.operands import Linear
 from omnitriton.layers.decoder import Decoder
 
@@ -24,6 +25,10 @@ class Model:
         return self.decoder.bytes_per_position + (
             0 if self.tap is None else self.decoder.width * self.device.dtype.itemsize
         )
+
+    def next_row(self, cue: int, sample: list[int]) -> Row:
+        """It ends with the sample's ids, each plus a constant."""
+        return tuple(sample)
 
     def allocate(self, slots: int) -> None:
         """Makes the per-sequence tables. Padding uses the slot after the last."""

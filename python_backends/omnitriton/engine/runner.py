@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -16,6 +16,7 @@ from omnitriton.engine.scheduler import pages_for
 from omnitriton.engine.sequence import Span
 from omnitriton.engine.staging import Staging, buckets, fit
 from omnitriton.kernels.operands import PAGE, Draw
+from omnitriton.layers.device import Signal
 
 
 class Capacity(NamedTuple):
@@ -23,6 +24,18 @@ class Capacity(NamedTuple):
     sequences: int  # running at once
     tokens: int  # in one step
     context: int  # positions in one sequence
+
+
+class Flight(NamedTuple):
+    """A launched step."""
+
+    generations: list[Generation]  # that it samples
+    samples: Tensor  # on the host, once it is done
+    done: Signal
+
+    def read(self) -> list[list[int]]:
+        self.done.wait()
+        return self.samples[: len(self.generations)].tolist()
 
 
 class _Injected(NamedTuple):
@@ -47,6 +60,7 @@ class Runner:
             tiles=tokens // self._tile_tokens + sequences,
             pages=sequences * pages_for(context) + 1,
             rows=(tokens, model.parts),
+            sources=(tokens,),
             positions=(tokens, 3),
             last=(sequences,),
             draws=(sequences, model.samplers, len(Draw)),
@@ -55,8 +69,13 @@ class Runner:
         self._cache = model.decoder.new_cache(pages * PAGE)
         self._tapped = device.empty(0 if model.tap is None else pages * PAGE, model.decoder.width)
         self._hidden = device.zeros(sequences, model.decoder.width)
-        self._drawn = device.zeros(sequences, model.outputs, dtype=torch.int32)
-        self._received = device.staging(sequences, model.outputs, dtype=torch.int32)
+        # Each token's row gets one of these added: the sample that it was missing, or the last, which stays zero.
+        self._carried = device.zeros(sequences + 1, model.parts, dtype=torch.int32)
+        self._drawn = self._carried[:sequences, -model.outputs :]
+        self._landings = cycle(
+            [(device.staging(sequences + 1, model.parts, dtype=torch.int32), device.signal()) for _ in range(2)]
+        )
+        self._sent, self.nearly_done = device.signal(), device.signal(in_graphs=True)
         self._sequence_sizes, self._token_sizes = buckets(sequences), buckets(tokens, 32)
         self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
         self.graphed_steps = 0
@@ -84,8 +103,8 @@ class Runner:
             if generation.history:
                 seen[torch.tensor(generation.history, device=seen.device)] = 1
 
-    def run(self, spans: list[Span]) -> list[list[int]]:
-        """A sample for each span that reaches its sequence's last row."""
+    def launch(self, spans: list[Span]) -> Flight:
+        """It samples each span that reaches its sequence's last row. At most two flights may be unread."""
         tokens, sampling = sum(span.end - span.start for span in spans), [span for span in spans if span.samples]
         injected = self._injected(spans)
         decoding = tokens == len(sampling) and not injected
@@ -100,13 +119,19 @@ class Runner:
             if sampling:
                 self._launch(self._draw, len(sampling), self._sequence_sizes)
         self.graphed_steps += bool(self._graphs) and not injected
-        self._received.copy_(self._drawn, non_blocking=True)
-        self._device.synchronize()
-        return self._received[: len(sampling)].tolist()
+        (landing, done), generations = next(self._landings), [cast(Generation, span.sequence) for span in sampling]
+        landing.copy_(self._carried, non_blocking=True)
+        done.queue()
+        for generation in generations:
+            if generation.injections and self._model.tap is not None and not generation.asked:
+                generation.tapped = [
+                    self._read_tap(generation, at, len(vectors)) for at, vectors in generation.injections
+                ]
+        return Flight(generations, landing[:, -self._model.outputs :], done)
 
-    def tapped(self, generation: Generation, start: int, end: int) -> Tensor:
-        """The tapped hidden states of injected positions. They live in the pages, so a reused prefix has them too."""
-        indices = np.arange(start, end)
+    def _read_tap(self, generation: Generation, start: int, count: int) -> Tensor:
+        """The tapped hidden states live in the pages, so a reused prefix has them too."""
+        indices = np.arange(start, start + count)
         slots = np.array(generation.pages)[indices // PAGE] * PAGE + indices % PAGE
         return self._tapped[torch.from_numpy(slots).to(self._device.place)]
 
@@ -128,11 +153,17 @@ class Runner:
             positions += cast(Generation, sequence).rotary(start, end)
             if end == len(sequence.rows):
                 last.append(len(positions) // 3 - 1)
+        self._sent.wait()  # the last step's description has left the host
+        host["sources"][:] = self._capacity.sequences
+        sources = [cast(Generation, span.sequence).in_flight for span in sampling]
+        host["sources"][last] = [self._capacity.sequences if source is None else source for source in sources]
         host["rows"].ravel()[: len(ids)] = np.maximum(np.array(ids, np.int64), -1)
         host["positions"].view(np.float32).ravel()[: len(positions)] = positions
+        host["rows"][len(positions) // 3 : fit(len(positions) // 3, self._token_sizes)] = -1
         host["last"][:] = last + [0] * (self._capacity.sequences - len(last))
         self._describe_draws([cast(Generation, span.sequence) for span in sampling])
         self._staging.send(runs, np.array(pages, np.int32), tile_tokens)
+        self._sent.queue()
 
     def _describe_draws(self, generations: list[Generation]) -> None:
         draws, count = self._staging.host["draws"], len(generations)
@@ -141,9 +172,9 @@ class Runner:
         draws.view(np.float32)[count:, :, Draw.PENALTY] = 1
         if generations:
             draws[:count] = [each.draws for each in generations]
-            draws[:count, :, Draw.STEP] = [[each.samples] for each in generations]
+            draws[:count, :, Draw.STEP] = [[each.asked] for each in generations]
             draws[:count, 0, Draw.BAN] = [
-                STOP_TOKEN if each.samples < each.min_samples else NEVER for each in generations
+                STOP_TOKEN if each.asked < each.min_samples else NEVER for each in generations
             ]
 
     def _injected(self, spans: list[Span]) -> list[_Injected]:
@@ -171,7 +202,8 @@ class Runner:
         decoder, inputs, tap = self._model.decoder, self._staging.device, self._model.tap
         layout = self._staging.layout(tokens, sequences, tile_tokens)
         rope = decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
-        x = self._device.ops.embed(inputs["rows"][:tokens], self._model.table)
+        ids = inputs["rows"][:tokens] + self._carried.index_select(0, inputs["sources"][:tokens])
+        x = self._device.ops.embed(ids, self._model.table)
         for done in range(len(decoder.layers) + 1):
             for rows, vectors in injected:
                 if done == 0:
@@ -184,4 +216,5 @@ class Runner:
                     x[rows] += vectors[:, done]
             if done < len(decoder.layers):
                 decoder.run_layer(done, x, rope, self._cache, layout)
+        self.nearly_done.queue()
         return x

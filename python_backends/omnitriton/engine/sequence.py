@@ -9,7 +9,7 @@ Row = tuple[int, ...]  # one position's input: the ids of the vectors to sum. A 
 
 @dataclass(eq=False)
 class Sequence:
-    """Its owner appends a row after each sample, whenever it has one. Until then the sequence rests.
+    """A row is appended after each sample, whenever there is one. Until then the sequence rests.
 
     Equal rows after equal rows must mean equal keys and values. So where a position's input is given as a vector,
     its row holds a negative number that stands for the vector's content.

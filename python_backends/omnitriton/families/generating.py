@@ -22,6 +22,7 @@ class GeneratingWorker(Worker):
             job = self.jobs[generation]
             with job.port.guard():
                 job.take(generation, sample)
+        self.engine.pause()
         return samples is not None
 
     def counters(self) -> dict[str, int]:

@@ -14,7 +14,7 @@ from omnitriton.families.playback import Playback
 from omnitriton.families.script import Script
 from omnitriton.families.talker_model import TalkerModel
 from omnitriton.messages import Array, Body, Close, Decoding, Frames, Progress, Text
-from omnitriton.parameters import Parameters, Sampling
+from omnitriton.parameters import LARGEST, Parameters, Sampling
 from omnitriton.worker import Port
 
 # A talker now and then misses its stop. Usual speech takes 0.8 frames a letter; slow speech must still fit.
@@ -107,14 +107,14 @@ class Utterance(GeneratingJob):
         if self._frames == self._limits.max_tokens:
             self._cut = True
             self._end()
-        elif (runaway := self._is_runaway()) or len(generation.rows) == self.engine.context:
+        elif (runaway := self._is_runaway()) or generation.samples == generation.max_samples:
             self._worker.runaways += runaway
             self._end_passage(cut=True)
         else:
-            self._continue(generation)
             # While text is still coming, a busy thinker may be slow with it, so the listener needs more in hand.
             first = 1 if self._passage.ended else min(1 + self.engine.running // 8, 4)
-            if self._playback.wants(len(self._unsent), first, stalled=not generation.ready):
+            stalled = not (self._passage.unread or self._passage.ended or generation.in_flight is not None)
+            if self._playback.wants(len(self._unsent), first, stalled):
                 self._flush()
 
     def _is_runaway(self) -> bool:
@@ -130,8 +130,8 @@ class Utterance(GeneratingJob):
         self._read()
         passage = self._passage
         if self.generation:
-            self._continue(self.generation)
-        elif passage.speakable:
+            return
+        if passage.speakable:
             if opening := self._casting.opening(passage.unread, passage.ended):
                 self._begin(opening)
         elif self._script.exhausted:
@@ -163,16 +163,17 @@ class Utterance(GeneratingJob):
             opening.rows,
             draws=np.stack(draws),
             min_samples=max(manner.fewest_frames, 0 if more_follows else owed),
+            max_samples=(self._limits.max_tokens or LARGEST) - self._frames,
+            cue=self._next_token,
             positions=opening.positions,
             injections=list(opening.injections),
         )
         self.start(generation, urgent=self._playback.started)
 
-    def _continue(self, generation: Generation) -> None:
-        passage = self._passage
-        if not generation.ready and (passage.unread or passage.ended):
-            token = passage.unread.popleft() if passage.unread else self._worker.manner.padding
-            generation.rows.append(self._worker.model.row(token, *passage.codes[-1]))
+    def _next_token(self) -> int | None:
+        if self._passage.unread:
+            return self._passage.unread.popleft()
+        return self._worker.manner.padding if self._passage.ended else None
 
     def _end_passage(self, cut: bool) -> None:
         """After a runaway the next passage is still spoken, and the request ends with `length`."""

@@ -1,5 +1,6 @@
 """The talker that Qwen3-Omni and Qwen3-TTS share: a decoder draws a frame's first code, and a predictor the rest."""
 
+from operator import add
 from typing import Any
 
 import torch
@@ -54,8 +55,10 @@ class TalkerModel(Model):
         self._predictor = CodePredictor(own, talker.code_predictor_config, tables, decoder)
 
     def row(self, token: int, *codes: int) -> Row:
-        ids = [code + offset for code, offset in zip(codes, self._offsets, strict=False)]
-        return (token + self._words_at, *ids, *[-1] * (self.outputs - len(ids)))
+        return (token + self._words_at, *map(add, codes, self._offsets), *[-1] * (self.outputs - len(codes)))
+
+    def next_row(self, cue: int, sample: list[int]) -> Row:
+        return (cue + self._words_at, *map(add, sample, self._offsets))
 
     def stand_in_row(self, mark: int) -> Row:
         """For a position whose input is injected."""

@@ -17,7 +17,7 @@ from omnitriton.families.reply import Reply
 from omnitriton.layers.decoder import Decoder, Variant
 from omnitriton.layers.weights import Weights
 from omnitriton.messages import Open, Prompt, Reason, Speech, Text, ToolCalls, Voicing
-from omnitriton.parameters import Sampling
+from omnitriton.parameters import LARGEST, Sampling
 from omnitriton.worker import Job, Port
 
 
@@ -82,6 +82,7 @@ class _Thought(GeneratingJob):
                 rows,
                 draws=draw_settings(self._sampling, parameters.seed or 0, "thinker")[None],
                 min_samples=self._sampling.min_tokens or 0,
+                max_samples=self._sampling.max_tokens or LARGEST,
                 history=list(prompt.tokens),
                 positions=rotary_positions(len(rows), prompt.media),
                 injections=[Injection(run.start, to_tensor(run.vectors)) for run in prompt.media],
@@ -96,17 +97,16 @@ class _Thought(GeneratingJob):
         self._send(self._reply.push(token))
         if self._reply.stopped:
             self._end("stop", generation)
-        elif generation.samples == self._sampling.max_tokens or len(generation.rows) == self.engine.context:
+        elif generation.samples == generation.max_samples:
             self._end("length", generation)
-        else:
-            generation.rows.append((token,))
 
     def _open_talker(self, generation: Generation) -> None:
         if self.engine.model.tap is None:  # a talker that was not trained with this thinker needs only the words
             return self.port.forward(Speech("", self._prompt.parameters, live=True, voice=self._prompt.voice))
+        tapped, generation.tapped = generation.tapped, []
         media = [
-            replace(run, vectors=to_array(self.engine.tapped(generation, at, at + len(vectors))[:, None]))
-            for run, (at, vectors) in zip(self._prompt.media, generation.injections, strict=True)
+            replace(run, vectors=to_array(hidden[:, None]))
+            for run, hidden in zip(self._prompt.media, tapped, strict=True)
         ]
         self.port.forward(Voicing(replace(self._prompt, media=media)))
 

@@ -13,11 +13,27 @@ from omnitriton.settings import Settings
 
 
 @dataclass(frozen=True)
+class Signal:
+    """Lets the host wait for a point in the device's queue."""
+
+    event: Any
+
+    def queue(self) -> None:
+        if self.event:
+            self.event.record()
+
+    def wait(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+
+@dataclass(frozen=True)
 class Device:
     place: torch.device
     dtype: torch.dtype
     ops: PlainOps
     graphs: bool = False
+    queues: bool = False  # work runs while the host goes on
 
     @classmethod
     def open(cls, settings: Settings) -> "Device":
@@ -29,7 +45,7 @@ class Device:
 
             torch.backends.cudnn.allow_tf32 = False  # float32 means float32
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for every new length
-            return cls(place, dtype, FusedOps(), graphs=not settings.enforce_eager)
+            return cls(place, dtype, FusedOps(), graphs=not settings.enforce_eager, queues=True)
         packed = place.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
         return cls(place, dtype, PackedOps() if packed else PlainOps())
 
@@ -67,6 +83,9 @@ class Device:
     def synchronize(self) -> None:
         if self.is_cuda:
             torch.cuda.current_stream(self.place).synchronize()
+
+    def signal(self, in_graphs: bool = False) -> "Signal":
+        return Signal(torch.cuda.Event(external=in_graphs) if self.is_cuda else None)
 
     def release_unused(self) -> None:
         """Gives memory that loading or one large job needed back to the other stages on the card."""
