@@ -19,34 +19,36 @@ from omnitriton.kernels.operands import Experts, Frame, Layout
 from omnitriton.layers.device import Device
 from omnitriton.layers.fused import FusedOps
 from omnitriton.layers.plain import PlainOps
-from omnitriton.messages import Prompt
+from omnitriton.messages import Prompt, Speech
 from omnitriton.parameters import Parameters, Sampling
 from omnitriton.settings import Settings
 from omnitriton.topology import STAGES
 from tools.local import LocalChain
 
-BATCHES = (1, 16, 64)
+REPORTED = (1, 16, 64)  # the batches whose experts are counted
+USER_TURN, ASSISTANT_TURN = [151644, 872], [151644, 77091, 198]
 PLAIN = PlainOps()
 
 
 def _chain(checkpoint: Path, **settings: Any) -> LocalChain:
     gc.collect()
     torch.cuda.empty_cache()
-    family = families.load(Settings(str(checkpoint), load_format="dummy", max_cache_tokens=16384, **settings))
-    return LocalChain({stage: family.worker(stage) for stage in STAGES[1:]})
+    family = families.load(Settings(str(checkpoint), load_format="dummy", max_cache_tokens=20_000, **settings))
+    return LocalChain(
+        {stage: family.worker(stage) for stage in STAGES[1 if "chat" in family.capabilities.fronts else 2 :]}
+    )
 
 
-def _speak(
-    chain: LocalChain, checkpoint: Path, streams: int, length: int
-) -> list[tuple[list[int], list[list[int]], bytes]]:
+def _speak(chain: LocalChain, streams: int, length: int) -> list[tuple[list[int], list[list[int]], bytes]]:
     """Each stream's tokens, codes and samples. The codec gets fixed chunks, since live ones depend on the clock."""
-    config, draw, traces = read_config(families.Checkpoint(str(checkpoint))), random.Random(streams), []
+    draw, frames, traces = random.Random(streams), Sampling(min_tokens=length, max_tokens=length), []
     for seed in range(streams):
-        words = [draw.randrange(1000, 150_000) for _ in range(92)]
-        tokens = [config.im_start_token_id, config.user_token_id, *words, config.im_start_token_id, 77091, 198]
-        speech = Sampling(min_tokens=length, max_tokens=length)
-        parameters = Parameters(max_tokens=length, ignore_eos=True, temperature=0.7, seed=seed, talker=speech)
-        traces.append(chain.start(Prompt(tokens, "text_input", parameters, voice="ethan"), "thinker")[1])
+        if "thinker" in chain.workers:
+            tokens = [*USER_TURN, *(draw.randrange(1000, 150_000) for _ in range(95)), *ASSISTANT_TURN]
+            parameters = Parameters(max_tokens=length, ignore_eos=True, temperature=0.7, seed=seed, talker=frames)
+            traces.append(chain.start(Prompt(tokens, "text_input", parameters, voice="ethan"), "thinker")[1])
+        else:
+            traces.append(chain.start(Speech(f"Number {draw.random()}", Parameters(seed=seed, talker=frames)))[1])
     chain.settle()
     codes, runner, audio = np.array([trace.codes for trace in traces]), chain.workers["code2wav"].runner, []
     for at in range(0, length, step := min(4, runner.most_frames // streams)):
@@ -54,21 +56,21 @@ def _speak(
     return [(trace.tokens, trace.codes, b"".join(own)) for trace, *own in zip(traces, *audio, strict=True)]
 
 
-def graphed_equals_eager(checkpoint: Path) -> None:
+def graphed_equals_eager(checkpoint: Path, batches: tuple[int, ...]) -> None:
     """At full depth. The eager run also counts the distinct experts that a decoding step hits in each layer."""
     chain = _chain(checkpoint)
-    graphed = [_speak(chain, checkpoint, streams, 24) for streams in BATCHES]
+    graphed = [_speak(chain, streams, 24) for streams in batches]
     del chain
     chain, hits, fused = _chain(checkpoint, enforce_eager=True), defaultdict(list), FusedOps.experts
 
     def counting(ops: FusedOps, x: torch.Tensor, layer: Experts, slots: torch.Tensor) -> torch.Tensor:
-        if len(x) in BATCHES and bool((slots >= 0).all()):
+        if len(x) in REPORTED and bool((slots >= 0).all()):
             chosen = PLAIN.route(x, layer)[0][:, : layer.top_k]
             hits[layer.top_k, len(layer.up) - layer.shared, len(x)].append(len(chosen.unique()))
         return fused(ops, x, layer, slots)
 
     with mock.patch.object(FusedOps, "experts", counting):
-        eager = [_speak(chain, checkpoint, streams, 24) for streams in BATCHES]
+        eager = [_speak(chain, streams, 24) for streams in batches]
     for (top, total, streams), counts in sorted(hits.items()):
         chance = total * (1 - (1 - top / total) ** streams)
         print(f"top {top} of {total}, {streams} streams: {np.mean(counts):.1f} experts; by chance {chance:.1f}")
@@ -133,7 +135,7 @@ def kernels_against_float32(checkpoint: Path) -> None:
     for name in ("linear", "attention", "experts", "conv"):
         setattr(ops, name, compared(name))
     for streams in (1, 5, 16, 64):
-        _speak(chain, checkpoint, streams, 2)
+        _speak(chain, streams, 2)
     for name, rows in errors.items():
         (ours, plain), worst = np.mean(rows, 0), np.max(rows, 0)
         print(f"{name}, {len(rows)} calls: {ours:.4f} (worst {worst[0]:.4f}); plain bf16 {plain:.4f} ({worst[1]:.4f})")

@@ -62,14 +62,19 @@ def omni(folder: Path) -> None:
 
 
 def checks(folder: Path) -> None:
-    apart(accuracy.graphed_equals_eager, presets.write_omni(folder))
+    apart(accuracy.graphed_equals_eager, presets.write_omni(folder), (1, 4, 8, 16, 32, 64))
     apart(accuracy.kernels_against_float32, folder)
+
+
+def tts(folder: Path) -> None:
+    served(presets.write_tts(folder), SENTENCES)
+    apart(accuracy.graphed_equals_eager, folder, (1, 8, 16, 32, 64, 128, 256))
 
 
 CASES: dict[str, Callable[[Path], Any]] = {
     "qwen3-omni": omni,
     "qwen3-omni-checks": checks,
-    "qwen3-tts": lambda folder: served(presets.write_tts(folder), SENTENCES),
+    "qwen3-tts": tts,
 }
 
 

@@ -80,8 +80,7 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
         ):
             continue
         depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
-        for norm_first in (False,) if epilogue == "add" else (True,) if rows > 16 else (False, True):
-            yield Plan("tiled", rows, columns, depth, 4, 4 if programs > 132 else 5, AT_ONCE, split, norm_first)
+        yield Plan("tiled", rows, columns, depth, 4, 4 if programs > 132 else 5, AT_ONCE, split)
 
 
 def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:

@@ -67,12 +67,13 @@ def _resident(
 
 @triton.jit(do_not_specialize=["M"])
 def _tiled(
-    X, W, BIAS, Y, M, N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, EPILOGUE: tl.constexpr,
+    X, W, BIAS, Y, M, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """More rows: a pipelined loop, whose weights are on their way to L2 before the input exists.
 
     With SPLIT, each program takes a part of K and stores its sum in its own plane of Y.
+    It has no norm: summing the squares of a pipelined operand gave a wrong row now and then on an H100.
     """
     begin(PDL)
     SPAN: tl.constexpr = K // SPLIT
@@ -87,19 +88,14 @@ def _tiled(
     xs, ws = X + source[:, None] * K + k, W + columns[:, None] * K + k
     SWAP: tl.constexpr = BM < 64 and BN >= 64  # Hopper's tensor cores want 64 rows: let the weights supply them
     acc = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
-    squares = tl.zeros((BM, BK), tl.float32)
     for at in range(0, SPAN, BK):
         x, w = load_columns(xs + at, k + at, K, K % BK == 0), load_columns(ws + at, k + at, K, K % BK == 0)
         if SWAP:
             acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
         else:
             acc = tl.dot(x, tl.trans(w), acc, input_precision="ieee")
-        if EPS is not None:
-            squares += x.to(tl.float32) * x.to(tl.float32)
     if SWAP:
         acc = tl.trans(acc)
-    if EPS is not None:
-        acc *= tl.rsqrt(tl.sum(squares, 1) / K + EPS)[:, None]
     if EPILOGUE == "add":
         acc += tl.load(Y + source[:, None] * N + columns[None, :])
     _finish(acc, BIAS, Y + part * M * N, rows, M, tile, N, BM, BN, EPILOGUE)
@@ -141,7 +137,7 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
     if into is None:
         columns = n // 2 if epilogue == "swiglu" else n
         into = x.new_empty(m, columns, dtype=torch.float32 if epilogue == "logits" else None)
-    if eps is not None and plan.norm_first:
+    if eps is not None and plan.kernel == "tiled":
         x, eps = normalise(x, eps), None
     grid, operands = (
         (triton.cdiv(m, plan.rows), triton.cdiv(n, plan.columns), plan.split),
@@ -151,10 +147,10 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
     if plan.kernel == "resident":
         launch(_resident, grid, *operands, into, m, n, k, eps, epilogue, *blocks, **how)
     elif plan.split == 1:
-        launch(_tiled, grid, *operands, into, m, n, k, eps, epilogue, *blocks, 1, **how)
+        launch(_tiled, grid, *operands, into, m, n, k, epilogue, *blocks, 1, **how)
     else:
         parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
-        launch(_tiled, grid, *operands, parts, m, n, k, None, "store", *blocks, plan.split, **how)
+        launch(_tiled, grid, *operands, parts, m, n, k, "store", *blocks, plan.split, **how)
         launch(_add_parts, (m, triton.cdiv(n, 512)), parts, into, m, n, plan.split)
     return into
 

@@ -23,7 +23,6 @@ class Plan(NamedTuple):
     stages: int = 1
     pdl: int = AT_ONCE
     split: int = 1  # parts of the inner axis; only for a plain product that is added to something
-    norm_first: bool = False  # in a kernel of its own, which is cheaper than many blocks each summing the squares
 
     @property
     def launch(self) -> dict[str, int]:
@@ -83,4 +82,4 @@ def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Pla
     if m <= 8 and (8 + columns) * whole * element_size <= shared_bytes:
         return Plan("resident", 8, columns, whole, warps=8)
     rows, depth = 16 if m <= 16 else 32 if m <= 64 else 64, block(k, 256 // element_size)
-    return Plan("tiled", rows, 64 if n >= 4096 else 32, depth, stages=3, norm_first=m > 16)
+    return Plan("tiled", rows, 64 if n >= 4096 else 32, depth, stages=3)

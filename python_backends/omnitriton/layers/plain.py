@@ -111,7 +111,8 @@ class PlainOps:
             if frame[Frame.LAST]:
                 rows = slice((end - frame[Frame.OFFSET] - 1) * rate, end * rate)
                 window = torch.cat([layer.state[frame[Frame.SLOT]], x[rows]])
-                window[: max(0, layer.skip + history - (frame[Frame.POSITION] - frame[Frame.OFFSET]) * rate)] = 0
+                if history:  # a layer with no memory may as well compute the rows that are cut off
+                    window[: max(0, layer.skip + history - (frame[Frame.POSITION] - frame[Frame.OFFSET]) * rate)] = 0
                 layer.state[frame[Frame.SLOT]] = window[len(window) - history :]
                 reach = window.unfold(0, history + 1, 1)[..., :: layer.dilation].mT
                 y[rows] = F.linear(reach.reshape(len(reach), -1), layer.weight.flatten(1))
