@@ -47,29 +47,38 @@ def plain(text):
 
 
 def read_aloud(server, text, keep):
-    """The audio if it is kept, seconds to first audio, and the peak memory of all the server's processes."""
-    processes = [(root := psutil.Process(server.process.pid)), *root.children()]
-    started, first, peak, audio, progress = time.monotonic(), None, 0, [], []
+    """The audio if it is kept, and the peak memory of all the server's processes."""
+    processes, peak, audio, progress = [(root := psutil.Process(server.process.pid)), *root.children()], 0, [], []
     for chunk in server.client.speak(text, seed=1):
-        first = first or (time.monotonic() - started if len(chunk.audio) else None)
         audio += [chunk.audio] * keep
         if chunk.progress:
             progress.append(chunk.progress)
             peak = max(peak, sum(process.memory_info().rss for process in processes))
     assert (chunk.finish_reason, progress[-1]) == ("stop", 1)
-    return audio, first, peak
+    return audio, peak
 
 
-def test_whisper_hears_a_2000_word_text_and_ten_times_that_takes_no_more_memory(cascade):
+def test_whisper_hears_a_2000_word_text_and_ten_times_that_takes_little_more_memory(cascade):
     cascade.client.speak(book(20)).result()
-    audio, first, peak = read_aloud(cascade, text := book(2000), keep=True)
-    _, first_of_long, peak_of_long = read_aloud(cascade, book(20_000), keep=False)
+    audio, peak = read_aloud(cascade, text := book(2000), keep=True)
+    _, peak_of_long = read_aloud(cascade, book(20_000), keep=False)
     heard = cascade.client.transcribe(files.wav(np.concatenate(audio), SAMPLE_RATE), language="en").result().text
     errors = jiwer.wer(plain(text), plain(heard))
-    print(
-        f"\nWord error rate {errors:.1%}; first audio {first:.3f} s, and {first_of_long:.3f} s at ten times the length"
-    )
-    print(f"Peak memory {peak / 1e6:.0f} MB, and {peak_of_long / 1e6:.0f} MB")
+    print(f"\nWord error rate {errors:.1%}; peak memory {peak / 1e6:.0f} MB, and {peak_of_long / 1e6:.0f} MB")
     assert errors < 0.1
     assert plain(ENDING) in plain(heard)
     assert peak_of_long < 1.2 * peak
+
+
+def test_the_first_audio_of_a_text_does_not_depend_on_its_length(cascade):
+    """The times are printed, not judged."""
+    texts, times, firsts = {words: book(words) for words in (2000, 20_000)}, {2000: [], 20_000: []}, set()
+    for words in [*texts] * 21:
+        started = time.monotonic()
+        firsts.add(
+            next(chunk.audio for chunk in cascade.client.speak(texts[words], seed=1) if len(chunk.audio)).tobytes()
+        )
+        times[words].append(time.monotonic() - started)
+        cascade.wait_until_idle()
+    print("\nMedian first audio:", {words: f"{np.median(each) * 1e3:.0f} ms" for words, each in times.items()})
+    assert len(firsts) == 1
