@@ -162,3 +162,18 @@ def test_other_streams_do_not_notice_bad_requests_bad_envelopes_or_hang_ups(omni
     assert reply.text == expected.text
     assert_same_audio(reply.audio, expected.audio, steps=1)
     omni.wait_until_idle()
+
+
+def test_tools_and_earlier_calls_reach_the_prompt_whatever_numbers_they_hold(omni):
+    function = {"name": "count", "parameters": {"maximum": 10**30}}
+    called = {
+        "role": "assistant",
+        "content": None,
+        "tool_calls": [{"function": {"name": "count", "arguments": {"n": 10**30}}}],
+    }
+    messages = [{"role": "user", "content": "count"}, called, {"role": "tool", "content": "done"}]
+    plain, equipped = (
+        omni.client.chat(messages=messages, tools=tools, modalities=["text"], max_tokens=1).result()
+        for tools in (None, [{"type": "function", "function": function}])
+    )
+    assert equipped.num_input_tokens > plain.num_input_tokens + 30

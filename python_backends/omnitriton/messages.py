@@ -3,7 +3,7 @@
 Any Triton client can call a stage, so everything is typed and validated, and nothing is pickled.
 """
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 from msgspec import Struct
@@ -31,7 +31,7 @@ class Attachment(Struct, frozen=True):
 class Turn(Struct, frozen=True):
     role: str
     parts: list[str | Attachment]
-    tool_calls: list[dict[str, Any]] = []
+    tool_calls: str = "[]"  # JSON, which may hold numbers that a message cannot
 
 
 class Media(Struct, frozen=True):
@@ -60,7 +60,7 @@ class Chat(Open, frozen=True):
     field: str
     parameters: Parameters
     voice: str | None = None
-    tools: list[dict[str, Any]] = []
+    tools: str | None = None  # JSON
 
 
 class Transcription(Open, frozen=True):

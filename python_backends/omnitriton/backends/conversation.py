@@ -51,9 +51,9 @@ def parse(text: str) -> list[Turn]:
     return [_turn(message, f"messages[{at}].content") for at, message in enumerate(messages)]
 
 
-def parse_tools(text: str) -> list[dict[str, Any]]:
-    parse_json("tools", text, list[_Tool] | None)
-    return parse_json("tools", text, Any) or []
+def check_tools(text: str | None) -> str | None:
+    """None if it lists no tool."""
+    return text if text and parse_json("tools", text, list[_Tool] | None) else None
 
 
 def _turn(message: _Message, field: str) -> Turn:
@@ -62,7 +62,7 @@ def _turn(message: _Message, field: str) -> Turn:
     parts = [_part(part, f"{field}[{at}]") for at, part in enumerate(content)]
     if role != "user" and any(isinstance(part, Attachment) for part in parts):
         raise RequestError(field, "only the user's turns may hold media")
-    return Turn(role, parts, msgspec.to_builtins(message.tool_calls or []))
+    return Turn(role, [part for part in parts if part != ""], msgspec.json.encode(message.tool_calls or []).decode())
 
 
 def _part(part: _Part, field: str) -> str | Attachment:

@@ -1,6 +1,7 @@
 """The public models. A front validates, admits, picks a chain, streams the chunks, and alone ends a request."""
 
 import json
+import logging
 import queue
 import time
 import uuid
@@ -16,6 +17,8 @@ from omnitriton.backends.link import Arrival, Link
 from omnitriton.errors import RequestError
 from omnitriton.messages import Abort, Failed, Open
 from omnitriton.topology import SPEECH_CHAIN, TEXT_CHAIN, VOICE_CHAIN, Chain
+
+logger = logging.getLogger(__name__)
 
 WATCH_EVERY = 0.1  # seconds between looks for cancelled requests
 
@@ -69,10 +72,11 @@ class Front:
         while self._running or self._calls or not self._tasks.empty():
             try:
                 task = self._tasks.get(timeout=WATCH_EVERY)
+                task()
             except queue.Empty:
                 pass
-            else:
-                task()
+            except Exception:  # every other request depends on this thread
+                logger.exception("the %s front could not handle a message", self.name)
             if time.monotonic() - watched >= WATCH_EVERY:
                 self._watch()
                 watched = time.monotonic()

@@ -85,7 +85,7 @@ def chat(inputs: Inputs) -> Chat:
     if not any(isinstance(part, Attachment) or part.strip() for part in parts):
         raise RequestError(field, "the prompt is empty: send text, audio, an image or a video")
     check_length(field, sum(len(part) for part in parts if isinstance(part, str)), LONGEST_PROMPT)
-    tools = conversation.parse_tools(inputs.text("tools") or "[]")
+    tools = conversation.check_tools(inputs.text("tools"))
     return Chat(turns, field, inputs.parameters(), inputs.text("voice"), tools)
 
 

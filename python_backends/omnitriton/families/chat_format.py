@@ -1,5 +1,6 @@
 """A checkpoint's tokenizer and chat template."""
 
+import json
 import re
 from typing import Any
 
@@ -49,7 +50,7 @@ class ChatFormat:
         try:
             text = self._tokenizer.apply_chat_template(
                 self.defuse([_message(turn) for turn in chat.turns]),
-                tools=self.defuse(chat.tools) or None,
+                tools=self.defuse(json.loads(chat.tools)) if chat.tools else None,
                 chat_template=self._template,
                 add_generation_prompt=True,
                 tokenize=False,
@@ -78,4 +79,5 @@ def _message(turn: Turn) -> dict[str, Any]:
             parts.append({"type": "text", "text": part})
     only_text = all(part["type"] == "text" for part in parts)
     content = "".join(part["text"] for part in parts) if only_text else parts
-    return {"role": turn.role, "content": content} | ({"tool_calls": turn.tool_calls} if turn.tool_calls else {})
+    calls = json.loads(turn.tool_calls)
+    return {"role": turn.role, "content": content} | ({"tool_calls": calls} if calls else {})
