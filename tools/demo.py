@@ -11,7 +11,7 @@ from omnitriton.errors import SetupError
 from omnitriton.launch import repository
 from omnitriton.launch.server import free_port, run_model
 
-QUESTION = "What is the capital of France, and what is it famous for?"
+QUESTION = "What is the capital of France?"
 
 
 def main() -> None:
