@@ -8,7 +8,7 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from omnitriton.parameters import Parameters
+from omnitriton.parameters import Parameters, Speed
 
 Reason = Literal["stop", "length", "tool_calls"]
 MediaKind = Literal["audio", "image", "video"]
@@ -109,7 +109,7 @@ class Decoding(Open, frozen=True):
     """Talker to code2wav: `Frames` follow."""
 
     voice: str = ""
-    speed: float = 1.0
+    speed: Speed = 1.0
     unplayed: int = 0  # frames at the start that only set the codec's state
 
 

@@ -8,6 +8,7 @@ from msgspec import Meta
 from omnitriton.errors import RequestError
 
 LARGEST = 2**31 - 1
+Speed = Annotated[float, Meta(ge=0.25, le=4)]
 StopText = Annotated[str, Meta(min_length=1, max_length=256)]
 
 
@@ -45,7 +46,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
     use_audio_in_video: bool = False
     stop: StopText | Annotated[list[StopText], Meta(max_length=64)] | None = None
-    speed: Annotated[float, Meta(ge=0.25, le=4)] = 1.0
+    speed: Speed = 1.0
     talker: Sampling = Sampling()
     predictor: Sampling = Sampling()
 

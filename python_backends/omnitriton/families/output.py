@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 
-from omnitriton.errors import RequestError
 from omnitriton.families.playback import Playback
 from omnitriton.messages import Audio
 from omnitriton.topology import SAMPLE_RATE
@@ -17,8 +16,6 @@ SILENCE = bytes(2 * SAMPLE_RATE // 5)  # for text with nothing in it to say: som
 
 class Output:
     def __init__(self, port: Port, speed: float) -> None:
-        if not 0.25 <= speed <= 4:
-            raise RequestError("sampling_parameters.speed", "expected 0.25 to 4")
         self.playback, self._port = Playback(speed), port
         self._tempo = None if speed == 1 else Tempo(speed)
 
