@@ -129,7 +129,7 @@ class _Requests(Generic[Reply]):
             f"{self._prefix}speech_live",
             1 + secrets.randbits(62),
         )
-        first = wire.request(model, inputs | {"sampling_parameters": json.dumps(parameters)})
+        first = wire.request(model, inputs | _sampling(parameters))
 
         def later(text: str, end: bool = False) -> Any:
             return wire.in_sequence(wire.request(model, {"text_input": text}), sequence, end=end)
@@ -149,7 +149,7 @@ class _Requests(Generic[Reply]):
         return self._start("transcribe", {"audio": wire.read(audio), "language": language}, parameters)
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
-        request = wire.request(self._prefix + model, inputs | {"sampling_parameters": json.dumps(parameters)})
+        request = wire.request(self._prefix + model, inputs | _sampling(parameters))
         return self._stream(iter([request]))
 
     def _stream(self, requests: Any) -> Reply:
@@ -157,6 +157,12 @@ class _Requests(Generic[Reply]):
 
     def _ask(self, model: str, **inputs: Any) -> Any:
         return self._stub.ModelInfer(wire.request(self._prefix + model, inputs), timeout=self._timeout)
+
+
+def _sampling(keywords: dict[str, Any]) -> dict[str, str]:
+    """The gateway passes its callers' keys as one object, so that none can become a keyword that names a file."""
+    whole = keywords.pop("sampling_parameters", {})
+    return {"sampling_parameters": json.dumps(whole | keywords)}
 
 
 def _speech_inputs(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

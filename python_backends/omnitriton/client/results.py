@@ -18,6 +18,10 @@ class OmnitritonError(Exception):
     """The server refused or failed a request, or could not be reached."""
 
 
+class Unreachable(OmnitritonError):
+    """No connection, or one that was lost."""
+
+
 @dataclass(frozen=True, eq=False)
 class Chunk:
     """A piece of a reply, or a whole one. Only the last has a `finish_reason` and the token counts."""

@@ -5,6 +5,7 @@ import os
 import struct
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import triton_to_np_dtype
 
-from omnitriton.client.results import Chunk, OmnitritonError
+from omnitriton.client.results import Chunk, OmnitritonError, Unreachable
 
 CHANNEL_OPTIONS = [
     ("grpc.max_send_message_length", -1),
@@ -24,6 +25,8 @@ CHANNEL_OPTIONS = [
 
 File = bytes | str | os.PathLike[str]  # its content, or its path
 
+REQUEST_ID = ContextVar("request_id", default="")  # the gateway sets it for all that one of its requests sends
+
 
 def read(file: File | None) -> bytes | None:
     return file if file is None or isinstance(file, bytes) else Path(file).read_bytes()
@@ -31,7 +34,7 @@ def read(file: File | None) -> bytes | None:
 
 def request(model: str, inputs: Mapping[str, Any]) -> Any:
     """Each input is text, bytes, a list of either, or None to leave it out."""
-    message = service_pb2.ModelInferRequest(model_name=model)
+    message = service_pb2.ModelInferRequest(model_name=model, id=REQUEST_ID.get())
     for name, given in inputs.items():
         if given is not None and given != []:
             values = [
@@ -79,5 +82,5 @@ def translated(url: str) -> Iterator[None]:
         yield
     except grpc.RpcError as error:
         if error.code() == grpc.StatusCode.UNAVAILABLE:
-            raise OmnitritonError(f"the server at {url} is not available: {error.details()}") from None
+            raise Unreachable(f"the server at {url} is not available: {error.details()}") from None
         raise OmnitritonError(error.details()) from None

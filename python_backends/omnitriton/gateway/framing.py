@@ -1,0 +1,129 @@
+"""How requests are read and streams are written, for all routes."""
+
+import base64
+import logging
+from collections.abc import AsyncGenerator, Callable, Coroutine
+from contextlib import aclosing
+from typing import Any, ClassVar, TypeVar
+
+import pydantic_core
+from fastapi import APIRouter, Request, Response
+from fastapi.routing import APIRoute
+from pydantic import BaseModel, ValidationError, model_validator
+from starlette.types import Receive, Scope, Send
+
+from omnitriton.client import wire
+from omnitriton.gateway.errors import ApiError, bad, from_validation
+
+logger = logging.getLogger(__name__)
+
+SSE = "text/event-stream"
+Pieces = AsyncGenerator[bytes, None]
+Shape = TypeVar("Shape", bound=BaseModel)
+
+
+class Body(BaseModel, extra="forbid", allow_inf_nan=False):
+    """A missing field, `null` and `""` are the same. A field that could not be honoured is refused, not ignored."""
+
+    model: str | None = None
+
+    # Fields that have no bearing on the result, and fields that are taken only at values which ask for nothing.
+    passed_over: ClassVar[set[str]] = {"user", "safety_identifier"}
+    neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_blanks(cls, given: Any) -> Any:
+        if not isinstance(given, dict):
+            return given
+        return {
+            key: value
+            for key, value in given.items()
+            if key not in cls.passed_over and value not in (None, "", *cls.neutral.get(key, ()))
+        }
+
+    def pick(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    """`over` wins, key by key at every depth, but not with a null."""
+    result = dict(under)
+    for key, value in over.items():
+        if isinstance(value, dict) and isinstance(under.get(key), dict):
+            result[key] = merged(under[key], value)
+        elif value is not None:
+            result[key] = value
+    return result
+
+
+def parse_json(data: str | bytes) -> Any:
+    """Unlike the standard library, this parser refuses NaN, half a surrogate pair, and nesting past 200 levels."""
+    try:
+        return pydantic_core.from_json(data, allow_inf_nan=False)
+    except ValueError as error:
+        raise bad(None, f"the JSON cannot be read: {error}") from None
+
+
+def parse(shape: type[Shape], fields: Any) -> Shape:
+    try:
+        return shape.model_validate(fields)
+    except ValidationError as error:
+        raise from_validation(error.errors()) from None
+
+
+class _Request(Request):
+    async def json(self) -> Any:
+        return parse_json((await self.body()).removeprefix(b"\xef\xbb\xbf"))
+
+
+class _Route(APIRoute):
+    def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
+        handler = super().get_route_handler()
+
+        async def strictly(request: Request) -> Response:
+            return await handler(_Request(request.scope, request.receive))
+
+        return strictly
+
+
+def router() -> APIRouter:
+    return APIRouter(prefix="/v1", route_class=_Route)
+
+
+def event(data: dict[str, Any]) -> bytes:
+    return b"data: " + pydantic_core.to_json(data) + b"\n\n"
+
+
+def b64(data: bytes) -> str:
+    return base64.b64encode(data).decode()
+
+
+def as_json(data: dict[str, Any]) -> Response:
+    return Response(pydantic_core.to_json(data), media_type="application/json")
+
+
+class Streamed(Response):
+    """The status waits for the first piece, so a refusal is a 4xx. A later failure leaves the body unfinished."""
+
+    def __init__(self, pieces: Pieces, media_type: str) -> None:
+        self._pieces, self.media_type, self.status_code, self.background = pieces, media_type, 200, None
+        self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def write(piece: bytes, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": piece, "more_body": more})
+
+        async with aclosing(self._pieces):
+            first = await anext(self._pieces, b"")
+            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
+            await write(first)
+            try:
+                async for piece in self._pieces:
+                    await write(piece)
+            except ApiError as error:
+                logger.error("request %s failed in mid-stream: %s", wire.REQUEST_ID.get(), error.detail)
+                if self.media_type == SSE:
+                    await write(event({"type": "error", "error": error.error}))
+            else:
+                await write(b"", more=False)
