@@ -3,6 +3,7 @@
 import io
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -110,11 +111,30 @@ def _resample(blocks: Iterable[tuple[np.ndarray, int]], rate: int, longest: floa
 
 def read_image(file: Attachment) -> Image.Image:
     """Upright RGB, with white behind whatever is transparent."""
+    picture = _read_rgba(file)
+    return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
+
+
+def read_mask(file: Attachment) -> Image.Image:
+    """Grey, and white where a picture is to be redrawn: the file's transparent part, or if it has none, its white."""
+    picture = _read_rgba(file)
+    clear = ImageOps.invert(picture.getchannel("A"))
+    return clear if clear.getbbox() else picture.convert("L")
+
+
+def _read_rgba(file: Attachment) -> Image.Image:
     with _reading(file) as source:
         picture = ImageOps.exif_transpose(Image.open(source, formats=PICTURES))
         if picture.mode.startswith("I;16"):  # Pillow would clip these to white
             picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
-        return Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA")).convert("RGB")
+        return picture.convert("RGBA")
+
+
+def read_frames(file: Attachment, most: int, size: tuple[int, int]) -> np.ndarray:
+    """A video's first frames, upright, and cropped and scaled to `size`: [count, height, width, 3]."""
+    with _reading(file) as source, _container(source) as container:
+        frames = islice(container.decode(video=0), most)
+        return np.stack([ImageOps.fit(Image.fromarray(_upright(frame)), size) for frame in frames])
 
 
 def read_video(file: Attachment) -> Video:

@@ -8,14 +8,15 @@ from typing import Literal
 import msgspec
 from msgspec import Struct
 
-from omnitriton.parameters import Parameters, Speed
+from omnitriton.parameters import DrawParameters, Parameters, Speed
 
 Reason = Literal["stop", "length", "tool_calls"]
 MediaKind = Literal["audio", "image", "video"]
+Medium = Literal["image", "video"]  # what is drawn, and the name of the front that draws it
 
 
 class Array(Struct, frozen=True):
-    dtype: Literal["float32", "bfloat16", "float16", "int16"]
+    dtype: Literal["float32", "bfloat16", "float16", "int16", "int64", "uint8"]
     shape: tuple[int, ...]
     data: bytes
 
@@ -43,6 +44,7 @@ class Media(Struct, frozen=True):
     offsets: Array  # [positions, 3]: rotary time, row and column, from the run's first position
     extent: float  # the offset of the position that follows the run
     interleaved: bool = False  # a video's frames and its sound
+    paired: bool = False  # the two tokens before the run share one position, and so do the two after it
 
 
 class Body(Struct, frozen=True, tag=True):
@@ -103,6 +105,8 @@ class Voicing(Open, frozen=True):
     """
 
     prompt: Prompt
+    states: Array | None = None  # in their place, for a talker that needs one for every token: [tokens, width]
+    passages: bool = False  # the text is a caller's, and not a reply
 
 
 class Decoding(Open, frozen=True):
@@ -111,11 +115,57 @@ class Decoding(Open, frozen=True):
     voice: str = ""
     speed: Speed = 1.0
     unplayed: int = 0  # frames at the start that only set the codec's state
+    seed: int = 0  # for a decoder that draws noise
+    speaker: Array | None = None  # an embedding, for a decoder that clones
+    mel: Array | None = None  # of the unplayed frames
+
+
+class Drawing(Open, frozen=True):
+    """Front to ar."""
+
+    medium: Medium
+    text: str
+    parameters: DrawParameters
+    images: list[Attachment] = []
+    mask: Attachment | None = None
+    video: Attachment | None = None
+
+
+class Denoising(Open, frozen=True):
+    """Ar to dit, with the parameters' gaps filled. A DiT that runs inside a whole pipeline gets pixels, not latents."""
+
+    parameters: DrawParameters
+    text: str = ""
+    prompts: list[Array] = []  # [tokens, width] for the prompt, and with guidance for the negative prompt
+    noise: Array | None = None  # [n, channels, rows, columns]
+    references: list[Array] = []  # pictures that the model looks at
+    tokens: list[Array] = []  # [rows, columns] of an autoregressive stage's ids: the picture's, then each reference's
+    source: Array | None = None  # the picture or video that is redrawn
+    mask: Array | None = None  # where it is
+
+
+class Rendering(Open, frozen=True):
+    """Dit to vae."""
+
+    parameters: DrawParameters
+    samples: Array  # latents [n, channels, rows, columns], or pixels [pictures or frames, height, width, 3]
+    sound: Array | None = None  # [channels, samples]
+    sound_rate: int = 0
+
+
+class Files(Body, frozen=True):
+    """PNGs, or an MP4."""
+
+    medium: Medium
+    files: list[bytes]
 
 
 class Text(Body, frozen=True):
     text: str
     tokens: list[int] = []
+    states: Array | None = None  # as in `Voicing`
+    ends: Literal["passage", "text"] | None = None  # where a thinker reads a caller's text to its talker
+    progress: float | None = None  # through that text
 
 
 class ToolCalls(Body, frozen=True):
@@ -180,6 +230,8 @@ class Capabilities(Struct, frozen=True):
     voices: list[str]  # presets; the first is the default
     speech_inputs: list[str] = []
     languages: list[str] = []
+    thinker_reads: bool = False  # the talker needs the thinker's states even for `speech`
+    loras: list[str] = []
 
 
 class Report(Struct, frozen=True):
@@ -203,6 +255,7 @@ encode = msgspec.msgpack.encode
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
 decode_body = msgspec.msgpack.Decoder(
     (Chat | Transcription | Speech | Prompt | Voicing | Decoding)
+    | (Drawing | Denoising | Rendering | Files)
     | (Text | ToolCalls | Frames | Audio | Progress | Consumed)
     | (Close | Done | Failed | Abort)
 ).decode

@@ -18,10 +18,15 @@ class Chain(NamedTuple):
 VOICE_CHAIN = Chain("voice_chain", STAGES)
 TEXT_CHAIN = Chain("text_chain", STAGES[:2])
 SPEECH_CHAIN = Chain("speech_chain", STAGES[2:])
+IMAGE_CHAIN = Chain("image_chain", ("ar", "dit", "vae"))
+
+# A line is the stages that serve one checkpoint. Here is each one's longest chain, by the checkpoint's setting.
+LINES = {"model": VOICE_CHAIN, "image_model": IMAGE_CHAIN}
+LINE_OF = {stage: setting for setting, chain in LINES.items() for stage in chain.stages}
 
 
 def neighbours(stage: str) -> tuple[str, str]:
     """The addresses before and after a stage."""
-    line = (FRONT, *STAGES, FRONT)
+    line = (FRONT, *LINES[LINE_OF[stage]].stages, FRONT)
     place = line.index(stage)
     return line[place - 1], line[place + 1]

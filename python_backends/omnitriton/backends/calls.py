@@ -1,12 +1,13 @@
 """One client request in a front: it turns the stages' chunks into Triton responses, and knows when all have ended."""
 
+import base64
 from typing import Any
 
 import numpy as np
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge
-from omnitriton.messages import Audio, Body, Done, Progress, Text, ToolCalls
+from omnitriton.messages import Audio, Body, Done, Files, Progress, Text, ToolCalls
 from omnitriton.topology import Chain
 
 
@@ -17,13 +18,16 @@ class StreamingCall:
         self.sender, self.chain = sender, chain
         self._outputs = outputs
         self._done: dict[str, Done] = {}
-        self._tool_calls: str | None = None
+        self._results: list[Any] = []  # tensors for the last response
 
     def add(self, stage: str, body: Body) -> None:
         if isinstance(body, Done):
             self._done[stage] = body
         elif isinstance(body, ToolCalls):
-            self._tool_calls = body.json
+            self._results.append(edge.text_tensor("tool_calls", body.json))
+        elif isinstance(body, Files):
+            encoded = [base64.b64encode(file) for file in body.files]
+            self._results.append(pb.Tensor(f"{body.medium}_output", np.array(encoded, dtype=object)))
         elif isinstance(body, Text | Audio):
             self._add_chunk(body)
         elif isinstance(body, Progress) and "progress" in self._outputs:
@@ -48,9 +52,7 @@ class StreamingCall:
             pb.Tensor("num_input_tokens", np.array(usage[:1], np.uint32)),
             pb.Tensor("num_output_tokens", np.array(usage[1:], np.uint32)),
         ]
-        if self._tool_calls:
-            tensors.append(edge.text_tensor("tool_calls", self._tool_calls))
-        return pb.InferenceResponse(tensors + [_tensor(chunk) for chunk in self._held_back()])
+        return pb.InferenceResponse(tensors + self._results + [_tensor(chunk) for chunk in self._held_back()])
 
     def _add_chunk(self, chunk: Text | Audio) -> None:
         self.sender.send(pb.InferenceResponse([_tensor(chunk)]))

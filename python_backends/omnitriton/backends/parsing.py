@@ -1,19 +1,22 @@
 """A request's tensors to a typed opening. Checks that need the loaded model are the first stage's."""
 
 import secrets
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
 from omnitriton.backends import conversation
 from omnitriton.backends.fields import file_bytes, parse_json
 from omnitriton.errors import RequestError
-from omnitriton.messages import Attachment, Chat, MediaKind, Speech, Transcription, Turn
-from omnitriton.parameters import Parameters
+from omnitriton.messages import Attachment, Chat, Drawing, MediaKind, Medium, Speech, Transcription, Turn
+from omnitriton.parameters import DrawParameters, Parameters, Sampling
 
 LONGEST_PROMPT, LONGEST_SPEECH = 1_000_000, 8_000_000  # characters
+LONGEST_DESCRIPTION = 32_000
 LENGTH_KEYS = ("max_tokens", "min_tokens", "ignore_eos")
 MEDIA: tuple[MediaKind, ...] = ("image", "video", "audio")
+
+Shape = TypeVar("Shape", bound=Sampling)
 
 
 class Inputs:
@@ -40,6 +43,10 @@ class Inputs:
         return [Attachment(kind, data, f"{kind}[{at}]" if len(files) > 1 else kind) for at, data in enumerate(files)]
 
     def parameters(self) -> Parameters:
+        _check(parameters := self.parameters_as(Parameters))
+        return parameters
+
+    def parameters_as(self, shape: type[Shape]) -> Shape:
         """`sampling_parameters` over Triton's request parameters, with a seed drawn if there is none."""
         name = "sampling_parameters"
         merged = parse_json(name, self._request_parameters or "{}", dict[str, Any])
@@ -48,11 +55,9 @@ class Inputs:
         if isinstance(given.get("modalities"), str):  # a request parameter cannot be a list
             given["modalities"] = given["modalities"].replace(",", " ").split()
         try:
-            parameters = msgspec.convert({"seed": secrets.randbits(63)} | given, Parameters, strict=False)
+            return msgspec.convert({"seed": secrets.randbits(63)} | given, shape, strict=False)
         except msgspec.ValidationError as error:
             raise RequestError(name, str(error)) from None
-        _check(parameters)
-        return parameters
 
 
 def _is_tritons(key: str) -> bool:
@@ -103,3 +108,15 @@ def transcription(inputs: Inputs) -> Transcription:
     if not (files := inputs.attachments("audio")):
         raise RequestError("audio", "there is no audio to transcribe")
     return Transcription(files[0], inputs.parameters(), inputs.text("language"))
+
+
+def drawing(inputs: Inputs, medium: Medium) -> Drawing:
+    if not (text := inputs.text("text_input")):
+        raise RequestError("text_input", f"the prompt is empty: describe the {medium}")
+    parameters = inputs.parameters_as(DrawParameters)
+    parameters.refuse(LENGTH_KEYS, f"the size of the {medium} sets the number of tokens")
+    check_length("text_input", len(text), LONGEST_DESCRIPTION)
+    check_length("sampling_parameters.negative_prompt", len(parameters.negative_prompt or ""), LONGEST_DESCRIPTION)
+    mask = next((Attachment("image", data, "mask") for data in inputs.files("mask")), None)
+    video = next(iter(inputs.attachments("video")), None)
+    return Drawing(medium, text, parameters, inputs.attachments("image"), mask, video)

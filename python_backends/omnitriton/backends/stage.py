@@ -10,7 +10,7 @@ from typing import Any
 import msgspec
 import triton_python_backend_utils as pb
 
-from omnitriton import settings
+from omnitriton import lines, settings
 from omnitriton.backends import edge
 from omnitriton.backends.host import Host
 from omnitriton.backends.post import Post
@@ -30,13 +30,12 @@ class Stage:
     def initialize(self, args: dict[str, str]) -> None:
         edge.check_numpy()
         os.environ.update(ENVIRONMENT | os.environ)
-        from omnitriton import families
-
         parameters = edge.config_parameters(args)
         self._name = parameters.pop("stage")
-        family = families.load(settings.parse(parameters | settings.from_environment()))
+        chosen = settings.parse(parameters | settings.from_environment())
+        family = lines.family_of(self._name, chosen)
         self._capabilities, self._worker = family.capabilities, family.worker(self._name)
-        self._voice_folder = str(family.settings.voice_folder)
+        self._voice_folder = str(chosen.voice_folder)
         sys.setswitchinterval(0.001)  # envelopes must not wait out a large step's bookkeeping
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream

@@ -9,8 +9,8 @@ import triton_python_backend_utils as pb
 
 from omnitriton import __version__
 from omnitriton.backends import edge
-from omnitriton.messages import Envelope
-from omnitriton.topology import SAMPLE_RATE, VOICE_CHAIN
+from omnitriton.messages import Envelope, Report
+from omnitriton.topology import LINES, SAMPLE_RATE
 
 PATIENCE = 3.0  # seconds
 
@@ -18,7 +18,7 @@ PATIENCE = 3.0  # seconds
 class StatusFront:
     def initialize(self, args: dict[str, str]) -> None:
         edge.check_numpy()
-        self._ensemble = edge.name_prefix(args, "status") + VOICE_CHAIN.name
+        self._prefix = edge.name_prefix(args, "status")
         self._prober = futures.ThreadPoolExecutor(1)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -26,19 +26,38 @@ class StatusFront:
         return [pb.InferenceResponse([edge.text_tensor("status", status)]) for _ in requests]
 
     def _probe(self) -> dict[str, Any]:
-        probe = self._prober.submit(edge.trip, self._ensemble, Envelope("status", reports=[]))
+        probe = self._prober.submit(self._ask)
         try:
-            reports = probe.result(PATIENCE).reports or []
+            lines = probe.result(PATIENCE)
         except edge.BrokenChain as error:
             return {"healthy": False, "error": str(error)}
         except futures.TimeoutError:
             probe.cancel()
             return {"healthy": False, "error": f"the stages did not answer within {PATIENCE:g} s"}
-        if len(models := {report.capabilities.model for report in reports}) > 1:
-            return {"healthy": False, "error": f"the stages hold different models: {', '.join(sorted(models))}"}
-        return {
-            "healthy": True,
-            **msgspec.to_builtins(reports[0].capabilities),
-            "sample_rate": SAMPLE_RATE,
-            "stages": {report.stage: {"streams": report.streams, **report.counters} for report in reports},
-        }
+        for reports in lines.values():
+            if len(models := {report.capabilities.model or "none" for report in reports}) > 1:
+                return {"healthy": False, "error": f"the stages hold different models: {', '.join(sorted(models))}"}
+        if not (served := {line: reports for line, reports in lines.items() if reports[0].capabilities.model}):
+            return {"healthy": False, "error": "the stages hold no model"}
+        return {"healthy": True, **_describe(served)}
+
+    def _ask(self) -> dict[str, list[Report]]:
+        question = Envelope("status", reports=[])
+        return {line: edge.trip(self._prefix + chain.name, question).reports or [] for line, chain in LINES.items()}
+
+
+def _describe(served: dict[str, list[Report]]) -> dict[str, Any]:
+    """The first line's capabilities are at the top, with the fronts and stages of all."""
+    able = {line: msgspec.to_builtins(reports[0].capabilities) for line, reports in served.items()}
+    drawing = able.get("image_model")
+    return {
+        **{key: value for key, value in next(iter(able.values())).items() if key not in ("loras", "thinker_reads")},
+        "fronts": [front for each in able.values() for front in each["fronts"]],
+        "drawing": drawing and {key: drawing[key] for key in ("family", "model", "inputs", "loras")},
+        "sample_rate": SAMPLE_RATE,
+        "stages": {
+            report.stage: {"streams": report.streams, **report.counters}
+            for reports in served.values()
+            for report in reports
+        },
+    }

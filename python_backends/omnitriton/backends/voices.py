@@ -45,7 +45,7 @@ def _act(inputs: Inputs, able: Capabilities, store: VoiceStore) -> None:
     )
     if action == "add":
         if "ref_audio" not in able.speech_inputs:
-            raise RequestError("action", "this model cannot clone voices; Qwen3-TTS's Base checkpoints can")
+            raise RequestError("action", "this model cannot clone voices; CosyVoice3 and Qwen3-TTS Base can")
         if name in able.voices:
             raise RequestError("name", f"{name!r} is one of the model's own voices")
         if not clips:

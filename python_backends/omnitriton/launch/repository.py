@@ -3,6 +3,7 @@
 import re
 import shutil
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import msgspec
@@ -12,7 +13,7 @@ from tritonclient.grpc import model_config_pb2
 from omnitriton import settings
 from omnitriton.errors import SetupError
 from omnitriton.launch import deploy
-from omnitriton.topology import STAGES
+from omnitriton.topology import LINE_OF
 
 PACKAGE = Path(__file__).parents[1]
 
@@ -30,14 +31,21 @@ def resolve(models: Sequence[str] = (), deploy_file: Path | None = None, **flags
     """
     files = [Path(name) for name in models if name.endswith((".yaml", ".yml"))] + ([deploy_file] if deploy_file else [])
     checkpoints = [name for name in models if not name.endswith((".yaml", ".yml"))]
-    if len(files) > 1 or len(checkpoints) > 2:
-        raise SetupError("expected one model, or a chat model and a speech model, and one deploy file at most")
-    given = dict(zip(("model", "speech_model"), checkpoints, strict=False)) | {k: v for k, v in flags.items() if v}
-    chosen = settings.parse(settings.from_environment() | (deploy.read(files[0]) if files else {}) | given)
+    if len(files) > 1:
+        raise SetupError("expected one deploy file at most")
+    values = settings.from_environment() | (deploy.read(files[0]) if files else {})
+    if "model" in values and _draws(values["model"]):
+        values["image_model"] = values.pop("model")
+    values |= _sort(checkpoints) | {key: value for key, value in flags.items() if value}
+    if values.get("image_model") and "speech_model" not in values:
+        values.setdefault("model", "")  # an image model alone does not bring the cascade with it
+    chosen = settings.parse(values)
     return msgspec.structs.replace(
         chosen,
         model=_absolute(chosen.model),
         speech_model=chosen.speech_model and _absolute(chosen.speech_model),
+        image_model=chosen.image_model and _absolute(chosen.image_model),
+        loras=",".join(f"{name}={_absolute(file)}" for name, file in chosen.lora_files.items()),
         transcriber=_absolute(chosen.transcriber),
         piper_voices=",".join(_absolute(name.strip()) for name in chosen.piper_voices.split(",")),
         data_dir=chosen.data_dir and str(Path(chosen.data_dir).expanduser().absolute()),
@@ -57,6 +65,26 @@ def build(target: Path, chosen: settings.Settings, prefix: str = "") -> None:
         (folder / "config.pbtxt").write_text(_configure(source, chosen, prefix))
 
 
+def _sort(checkpoints: list[str]) -> dict[str, str]:
+    """Each checkpoint under its setting."""
+    drawing = [name for name in checkpoints if _draws(name)]
+    others = [name for name in checkpoints if name not in drawing]
+    if len(others) > 2 or len(drawing) > 1:
+        raise SetupError("expected one model, or a chat model and a speech model, and one image or video model at most")
+    return dict([*zip(("model", "speech_model"), others, strict=False), *(("image_model", name) for name in drawing)])
+
+
+def _draws(name: str) -> bool:
+    """Whether it is a diffusers checkpoint. One that the hub does not give is left for the stages to report."""
+    if Path(name).exists():
+        return Path(name, "model_index.json").is_file()
+    with suppress(Exception):  # the hub's errors have no common base, and `build` runs without its package too
+        from huggingface_hub import hf_hub_download
+
+        return bool(hf_hub_download(name, "model_index.json"))
+    return False
+
+
 def _absolute(name: str) -> str:
     return str(Path(name).absolute()) if name and Path(name).exists() else name
 
@@ -71,7 +99,7 @@ def _configure(source: Path, chosen: settings.Settings, prefix: str) -> str:
     config = text_format.Parse(text, model_config_pb2.ModelConfig())
     for step in config.ensemble_scheduling.step:
         step.model_name = prefix + step.model_name
-    if source.name in STAGES:
+    if source.name in LINE_OF:
         for key, value in ({"model": chosen.model} | msgspec.to_builtins(chosen)).items():
             config.parameters[key].string_value = str(value).lower() if isinstance(value, bool) else str(value)
     return f"{text.splitlines()[0]}\n{text_format.MessageToString(config, as_utf8=False)}"
