@@ -11,7 +11,7 @@ from tritonclient.grpc import service_pb2_grpc
 
 from omnitriton.client import wire
 from omnitriton.client.results import Chunk, OmnitritonError
-from omnitriton.client.wire import File
+from omnitriton.client.wire import File, Files
 
 DEFAULT_URL = "localhost:8001"
 CUT_SHORT = "the stream ended before the reply did"
@@ -82,19 +82,18 @@ class _Requests(Generic[Reply]):
         *,
         messages: Objects | None = None,
         audio: File | None = None,
-        image: File | Sequence[File] | None = None,
+        image: Files | None = None,
         video: File | None = None,
         voice: str | None = None,
         tools: Objects | None = None,
         **parameters: Any,
     ) -> Reply:
         """Asks a question, or with `messages` in OpenAI's form continues a conversation."""
-        images: Any = image if isinstance(image, list | tuple) else [image] if image else []
         inputs = {
             "text_input": text,
             "messages": json.dumps(messages) if messages else None,
             "audio": wire.read(audio),
-            "image": [wire.read(each) for each in images],
+            "image": wire.read_each(image),
             "video": wire.read(video),
             "voice": voice,
             "tools": json.dumps(tools) if tools else None,
@@ -147,6 +146,24 @@ class _Requests(Generic[Reply]):
 
     def transcribe(self, audio: File, *, language: str | None = None, **parameters: Any) -> Reply:
         return self._start("transcribe", {"audio": wire.read(audio), "language": language}, parameters)
+
+    def draw(self, prompt: str, *, image: Files | None = None, mask: File | None = None, **parameters: Any) -> Reply:
+        """Makes pictures, or edits `image`. Chunks have `progress`, and the last has the `images`."""
+        inputs = {"text_input": prompt, "image": wire.read_each(image), "mask": wire.read(mask)}
+        return self._start("image", inputs, parameters)
+
+    def film(
+        self,
+        prompt: str,
+        *,
+        image: Files | None = None,
+        video: File | None = None,
+        mask: File | None = None,
+        **parameters: Any,
+    ) -> Reply:
+        """Makes a video. Chunks have `progress`, and the last has the `video`."""
+        files = {"image": wire.read_each(image), "video": wire.read(video), "mask": wire.read(mask)}
+        return self._start("video", files | {"text_input": prompt}, parameters)
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
         request = wire.request(self._prefix + model, inputs | _sampling(parameters))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -32,17 +32,21 @@ class Chunk:
     finish_reason: str | None = None
     num_input_tokens: int = 0
     num_output_tokens: int = 0
-    progress: float | None = None  # through a long text, from 0 to 1
+    progress: float | None = None  # through a long text or a drawing, from 0 to 1
+    images: list[bytes] = field(default_factory=list)  # PNG files
+    video: bytes = b""  # an MP4 file
 
     @classmethod
     def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
         pieces = [cls(), *chunks]
         text, audio = "".join(piece.text for piece in pieces), np.concatenate([piece.audio for piece in pieces])
-        last = pieces[-1]
-        return cls(text, audio, last.tool_calls, last.finish_reason, last.num_input_tokens, last.num_output_tokens)
+        return replace(pieces[-1], text=text, audio=audio, progress=None)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Writes the audio in the format that the extension names: .wav, .flac, .ogg or .mp3."""
+        """Writes the video, the first image, or the audio in the extension's format: .wav, .flac, .ogg or .mp3."""
+        if self.video or self.images:
+            Path(path).write_bytes(self.video or self.images[0])
+            return
         with sound_writer(path) as write:
             write(self.audio)
 

@@ -1,9 +1,10 @@
 """The SDK's arguments and results to and from Triton's gRPC messages."""
 
+import base64
 import json
 import os
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
@@ -12,7 +13,7 @@ from typing import Any
 import grpc
 import numpy as np
 from tritonclient.grpc import service_pb2
-from tritonclient.utils import triton_to_np_dtype
+from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
 from omnitriton.client.results import Chunk, OmnitritonError, Unreachable
 
@@ -24,12 +25,18 @@ CHANNEL_OPTIONS = [
 ]
 
 File = bytes | str | os.PathLike[str]  # its content, or its path
+Files = File | Sequence[File]
 
 REQUEST_ID = ContextVar("request_id", default="")  # the gateway sets it for all that one of its requests sends
 
 
 def read(file: File | None) -> bytes | None:
     return file if file is None or isinstance(file, bytes) else Path(file).read_bytes()
+
+
+def read_each(files: Files | None) -> list[bytes | None]:
+    listed: Any = files if isinstance(files, list | tuple) else [files] if files else []
+    return [read(file) for file in listed]
 
 
 def request(model: str, inputs: Mapping[str, Any]) -> Any:
@@ -55,9 +62,12 @@ def in_sequence(message: Any, sequence: int, start: bool = False, end: bool = Fa
 def outputs(response: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for tensor, raw in zip(response.outputs, response.raw_output_contents, strict=True):
-        found[tensor.name] = (
-            raw[4:].decode() if tensor.datatype == "BYTES" else np.frombuffer(raw, triton_to_np_dtype(tensor.datatype))
-        )
+        if tensor.name in ("image_output", "video_output"):
+            found[tensor.name] = [base64.b64decode(file) for file in deserialize_bytes_tensor(raw)]
+        elif tensor.datatype == "BYTES":
+            found[tensor.name] = raw[4:].decode()
+        else:
+            found[tensor.name] = np.frombuffer(raw, triton_to_np_dtype(tensor.datatype))
     return found
 
 
@@ -73,6 +83,8 @@ def chunk(response: Any) -> Chunk:
         int(found.get("num_input_tokens", [0])[0]),
         int(found.get("num_output_tokens", [0])[0]),
         float(found["progress"][0]) if "progress" in found else None,
+        found.get("image_output", []),
+        found.get("video_output", [b""])[0],
     )
 
 
