@@ -5,15 +5,18 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, draw_settings
 from omnitriton.engine.staging import Staging
-from omnitriton.kernels import attention, linear
+from omnitriton.kernels import attention, linear, plans
 from omnitriton.kernels.operands import PAGE, Conv, Draw, Experts, Heads, Layout, Linear
 from omnitriton.kernels.plans import Plan
+from omnitriton.layers.decoder import Decoder, Variant
 from omnitriton.layers.device import Device
 from omnitriton.layers.fused import FusedOps
 from omnitriton.layers.plain import PlainOps
+from omnitriton.layers.weights import RandomWeights
 from omnitriton.parameters import Sampling
 
 PLACE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
@@ -46,7 +49,7 @@ def close(ours, expected):
 @pytest.mark.parametrize("rows", [1, 3, 20, 70])
 @pytest.mark.parametrize(
     ("epilogue", "outputs", "inputs", "eps"),
-    [("store", 40, 48, 1e-5), ("add", 24, 300, None), ("swiglu", 44, 128, 1e-5), ("logits", 9, 32, 1e-5)],
+    [("store", 40, 48, 1e-5), ("add", 24, 300, None), ("swiglu", 44, 128, 1e-5), ("logits", 9, 700, 1e-5)],
 )
 def test_linear(rows, epilogue, outputs, inputs, eps):
     layer = Linear(random(outputs, inputs, scale=0.2), random(outputs) if epilogue == "store" else None, eps)
@@ -57,8 +60,21 @@ def test_linear(rows, epilogue, outputs, inputs, eps):
 
 def test_linear_split_along_its_inner_axis():
     x, layer, into = random(20, 128), Linear(random(40, 128, scale=0.2)), random(20, 40)
-    ours = linear.linear(x, layer, "add", into.clone(), Plan("tiled", 16, 16, 16, split=4))
+    normed = linear.add_in_parts(x, layer, ours := into.clone(), 1e-5, Plan("tiled", 16, 16, 16, split=4))
     close(ours, PLAIN.linear(x, layer, "add", into))
+    close(normed, PLAIN.normalise(into, 1e-5))
+
+
+def test_a_decoder_passes_its_normalised_sums_on(monkeypatch):
+    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.Qwen3Config(**sizes, num_key_value_heads=1, head_dim=16)
+    split = {"add": Plan("tiled", 16, 16, 16, split=2)}
+    monkeypatch.setattr(plans, "choose", lambda x, layer, epilogue: split.get(epilogue, Plan("tiled", 16, 16, 16)))
+    layout, x, results = Layout(ints([0, 1, 2]), ints([[0, 3, 0, 0]]), ints([0]), 3), random(3, 32), []
+    for ops in (FUSED, PLAIN):
+        decoder = Decoder(RandomWeights(Device(PLACE, torch.float32, ops)), config, Variant())
+        results.append(decoder(x.clone(), decoder.rotary(x[:, :3]), decoder.new_cache(PAGE), layout))
+    close(*results)
 
 
 @pytest.mark.parametrize("index", [0, 7, 15])
@@ -77,12 +93,12 @@ def test_embed():
     close(FUSED.embed(ids, table := random(5, 300)), PLAIN.embed(ids, table))
 
 
-@pytest.mark.parametrize(("decode", "many"), [(True, 512), (False, 512), (False, 0)])
+@pytest.mark.parametrize(("decode", "many", "parts"), [(True, 512, 1), (True, 512, 4), (False, 512, 1), (False, 0, 1)])
 @pytest.mark.parametrize(
     ("count", "kv_count", "width", "window", "normed"),
     [(8, 1, 32, None, True), (6, 2, 24, None, False), (2, 2, 16, 20, False)],
 )
-def test_attention(monkeypatch, decode, many, count, kv_count, width, window, normed):
+def test_attention(monkeypatch, decode, many, parts, count, kv_count, width, window, normed):
     monkeypatch.setattr(attention, "MANY_PROGRAMS", many)
     heads = Heads(count, kv_count, width, window, 1 + random(2, width, scale=0.2) if normed else None)
     runs = [(0, 1, 0), (16, 17, 1), (150, 151, 3)] if decode else [(0, 3, 0), (16, 17, 1), (110, 151, 3)]
@@ -99,7 +115,7 @@ def test_attention(monkeypatch, decode, many, count, kv_count, width, window, no
     qkv, rope, layout = (
         random(tokens, (count + 2 * kv_count) * width),
         random(tokens, 2, width, scale=0.7),
-        staging.layout(tokens, 4, tile),
+        staging.layout(tokens, 4, tile, parts),
     )
     (ours, our_state), (expected, state) = both("attention", qkv, heads, rope, cache, layout)
     close(ours[layout.slots >= 0], expected[layout.slots >= 0])

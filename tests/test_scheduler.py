@@ -68,3 +68,13 @@ def test_every_sequence_ends_having_seen_only_its_own_rows(draw, pages, slots, b
         if not left and not arrivals:
             return
     raise AssertionError("the scheduler made no progress")
+
+
+def test_when_crowded_only_a_stream_that_is_being_heard_joins():
+    scheduler, (playing, new, next_passage) = Scheduler(8, 4, 64, False), (Sequence([(1,)]) for _ in range(3))
+    scheduler.add(playing)
+    assert [span.sequence for span in scheduler.plan(crowded=True)] == [playing]  # or nothing would ever run
+    scheduler.add(new)
+    scheduler.add(next_passage, urgent=True)
+    assert [span.sequence for span in scheduler.plan(crowded=True)] == [playing, next_passage]
+    assert scheduler.plan()[-1].sequence is new

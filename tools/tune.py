@@ -9,7 +9,7 @@ import itertools
 import json
 import multiprocessing
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
@@ -64,9 +64,9 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
             if 32 <= columns * whole // (32 * warps) <= 128:
                 yield Plan("resident", 1, columns, whole, warps, pdl=pdl)
     if 2 <= m <= 16:
-        for columns, pdl in itertools.product((8, 16, 32), (AFTER_WAIT, AT_ONCE)):
-            if (8 + columns) * whole <= 100_000:
-                yield Plan("resident", 8, columns, whole, 8, pdl=pdl)
+        for columns, warps, pdl in itertools.product((8, 16, 32), (4, 8, 16), (AFTER_WAIT, AT_ONCE)):
+            if (8 + columns) * k <= 100_000 and 16 <= (8 + columns) * k // (64 * warps) <= 170:  # registers
+                yield Plan("resident", 8, columns, whole, warps, pdl=pdl)
     if m >= 128:
         yield Plan("library")
     splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
@@ -80,7 +80,8 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
         ):
             continue
         depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
-        yield Plan("tiled", rows, columns, depth, 4, 4 if programs > 132 else 5, AT_ONCE, split)
+        for stages, pdl in itertools.product((3, 5), (AFTER_WAIT, AT_ONCE)):
+            yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split)
 
 
 def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:
@@ -128,9 +129,13 @@ def convolutions(frames: int, n: int, taps: int, c: int, rate: int, launches: in
     return run
 
 
-def cases() -> Iterator[Case]:
-    for shape, m in itertools.product(SHAPES, plans.TUNED_ROWS):
+def product_cases(shapes: Iterable[Shape], rows: Iterable[int]) -> Iterator[Case]:
+    for shape, m in itertools.product(shapes, rows):
         yield Case(plans.key(m, *shape), [*dict.fromkeys(candidates(m, *shape))], partial(products, m, *shape))
+
+
+def cases() -> Iterator[Case]:
+    yield from product_cases(SHAPES, plans.TUNED_ROWS)
     for (*shape, rate), frames in itertools.product(CONVS, (1 << bit for bit in range(9))):
         ways = [*dict.fromkeys(conv_candidates(frames * rate, *shape))]
         yield Case(plans.conv_key(frames * rate, *shape), ways, partial(convolutions, frames, *shape, rate))
@@ -140,36 +145,49 @@ def compile_one(job: tuple[Case, Plan]) -> None:
     job[0].build(1)(job[1])
 
 
+def compile_all(pool: ProcessPoolExecutor, wanted: Iterable[Case]) -> None:
+    jobs = {(case.key.rpartition(" ")[0], plan): (case, plan) for case in wanted for plan in case.plans}
+    list(pool.map(compile_one, jobs.values(), chunksize=4))
+
+
+def replay_microseconds(work: Callable[[], object]) -> float:
+    """Its kernels must have been compiled."""
+    graph, start, end = torch.cuda.CUDAGraph(), torch.cuda.Event(True), torch.cuda.Event(True)
+    graph.capture_begin()
+    work()
+    graph.capture_end()
+    graph.replay()
+    start.record()
+    for _ in range(5):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / 5
+
+
 def microseconds(case: Case) -> dict[Plan, float]:
     run, once, times = case.build(LAUNCHES), case.build(1), {}
     for plan in case.plans:
         once(plan)
-        graph, start, end = torch.cuda.CUDAGraph(), torch.cuda.Event(True), torch.cuda.Event(True)
-        graph.capture_begin()
-        run(plan)
-        graph.capture_end()
-        graph.replay()
-        start.record()
-        for _ in range(3):
-            graph.replay()
-        end.record()
-        end.synchronize()
-        times[plan] = start.elapsed_time(end) * 1e3 / (3 * LAUNCHES)
+        times[plan] = replay_microseconds(partial(run, plan)) / LAUNCHES
     return times
 
 
+def save(table: dict[str, Plan], target: Path) -> None:
+    target.write_text("{\n" + ",\n".join(f'  "{key}": {json.dumps(plan)}' for key, plan in table.items()) + "\n}\n")
+
+
 def main(target: Path) -> None:
-    jobs = {(case.key.rpartition(" ")[0], plan): (case, plan) for case in cases() for plan in case.plans}
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_one, jobs.values(), chunksize=4))
-    lines = []
+        compile_all(pool, cases())
+    table = {}
     with torch.cuda.stream(torch.cuda.Stream()):
         for shape, group in itertools.groupby(cases(), lambda case: case.key.rpartition(" ")[0]):
             timed = {case.key: microseconds(case) for case in group}
-            lines += [f'  "{key}": {json.dumps(min(times, key=times.__getitem__))}' for key, times in timed.items()]
+            table |= {key: min(times, key=times.__getitem__) for key, times in timed.items()}
             print(shape, *(f"{min(times.values()):.1f}/{next(iter(times.values())):.1f}" for times in timed.values()))
             torch.cuda.empty_cache()
-    target.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+    save(table, target)
 
 
 if __name__ == "__main__":

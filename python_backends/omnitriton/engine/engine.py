@@ -34,6 +34,7 @@ class Engine:
             settings.enable_prefix_caching,
             lambda sequence: self._runner.admit(cast(Generation, sequence)),
         )
+        self.crowded = False  # its owner sets this to keep new generations waiting
         self._steps, self._unknown = 0, [0] * model.outputs
         self._generations: dict[Generation, None] = {}
         self._flight: Flight | None = None
@@ -55,7 +56,7 @@ class Engine:
     def step(self) -> list[tuple[Generation, list[int]]] | None:
         """The samples that have come in, or None if nothing is running and nothing can."""
         self._extend()
-        spans, previous = self._scheduler.plan(), self._flight
+        spans, previous = self._scheduler.plan(self.crowded), self._flight
         if not spans and not previous:
             return None
         self.model.device.activate()
@@ -72,7 +73,7 @@ class Engine:
     def pause(self) -> None:
         """Waits until the running step nears its end, so that whatever arrives by then can join the next one."""
         if self._flight:
-            self._runner.nearly_done.wait()
+            self.model.nearly_done.wait()
 
     def _extend(self) -> None:
         for each in self._generations:
@@ -85,6 +86,8 @@ class Engine:
             for each, sample in zip(flight.generations, flight.read(), strict=True)
             if each in self._generations
         ]
+        for generation, states in flight.states:
+            generation.states = states
         for generation, sample in drawn:
             generation.samples, generation.latest, generation.in_flight = generation.samples + 1, sample, None
             generation.history.append(sample[0])

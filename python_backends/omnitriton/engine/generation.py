@@ -32,12 +32,16 @@ class Generation(Sequence):
     max_samples: int = LARGEST  # the engine lowers it to what the context holds
     # The next row is the latest sample and this, such as a talker's text token. While it gives None, the stream rests.
     cue: Callable[[], int | None] = lambda: 0
+    # For a model that `takes_vectors`: the bytes of what a row adds to its input, by the row's first id.
+    vectors: dict[int, bytes] = field(default_factory=dict)
+    wants_states: bool = False  # of a model that has them
 
     # The engine's own:
     asked: int = 0  # samples launched
     samples: int = 0  # samples received
     latest: list[int] = field(default_factory=list)
     in_flight: int | None = None  # its row in the output of the step that is running
+    states: Tensor | None = None  # on the host: of the rows that came between the last sample and the latest
     tapped: list[Tensor] = field(default_factory=list)  # for each injection, from the first sample on
 
     def __post_init__(self) -> None:

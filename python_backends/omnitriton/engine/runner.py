@@ -15,8 +15,10 @@ from omnitriton.engine.model import Model
 from omnitriton.engine.scheduler import pages_for
 from omnitriton.engine.sequence import Span
 from omnitriton.engine.staging import Staging, buckets, fit
-from omnitriton.kernels.operands import PAGE, Draw
+from omnitriton.kernels.operands import PAGE, Draw, Layout
 from omnitriton.layers.device import Signal
+
+LONG_HISTORY = 768  # positions, from which attention is split
 
 
 class Capacity(NamedTuple):
@@ -32,6 +34,7 @@ class Flight(NamedTuple):
     generations: list[Generation]  # that it samples
     samples: Tensor  # on the host, once it is done
     done: Signal
+    states: list[tuple[Generation, Tensor]]  # likewise on the host
 
     def read(self) -> list[list[int]]:
         self.done.wait()
@@ -44,7 +47,8 @@ class _Injected(NamedTuple):
 
 
 class Runner:
-    """A step in which every sequence has one token is one graph, from the embedding to the last sample.
+    """A step in which every sequence has one token is one graph, from the embedding to the last sample. A few
+    sequences with a long history have a graph of their own, which splits attention.
 
     A step with prompts is two: the layers, by token count, and the draw, by sequence count. One with media runs
     the same kernels without a graph.
@@ -68,6 +72,9 @@ class Runner:
         model.allocate(sequences)
         self._cache = model.decoder.new_cache(pages * PAGE)
         self._tapped = device.empty(0 if model.tap is None else pages * PAGE, model.decoder.width)
+        self._states = device.empty(pages * PAGE + 1, model.state_width)  # padding writes to the last
+        self._vectors = device.zeros(tokens * model.takes_vectors, model.decoder.width)
+        self._vector_source = device.staging(*self._vectors.shape, dtype=device.dtype)
         self._hidden = device.zeros(sequences, model.decoder.width)
         # Each token's row gets one of these added: the sample that it was missing, or the last, which stays zero.
         self._carried = device.zeros(sequences + 1, model.parts, dtype=torch.int32)
@@ -75,8 +82,10 @@ class Runner:
         self._landings = cycle(
             [(device.staging(sequences + 1, model.parts, dtype=torch.int32), device.signal()) for _ in range(2)]
         )
-        self._sent, self.nearly_done = device.signal(), device.signal(in_graphs=True)
+        self._sent = device.signal()
         self._sequence_sizes, self._token_sizes = buckets(sequences), buckets(tokens, 32)
+        self._parts = partial(device.ops.history_parts, model.decoder.heads)
+        self._split_sizes = [size for size in self._sequence_sizes if self._parts(size) > 1 and context > LONG_HISTORY]
         self._graphs: dict[tuple[str, int], Callable[[], None]] = {}
         self.graphed_steps = 0
 
@@ -87,6 +96,7 @@ class Runner:
             for work, sizes in (
                 (self._prefill, self._token_sizes),
                 (self._decode, self._sequence_sizes),
+                (self._decode_long, self._split_sizes),
                 (self._draw, self._sequence_sizes),
             ):
                 for size in reversed(sizes):  # the largest first, so that the others fit in its scratch memory
@@ -98,10 +108,7 @@ class Runner:
 
     def admit(self, generation: Generation) -> None:
         generation.draws[:, Draw.SLOT] = generation.slot
-        if generation.draws.view(np.float32)[0, Draw.PENALTY] != 1:
-            seen = self._model.seen[generation.slot].zero_()
-            if generation.history:
-                seen[torch.tensor(generation.history, device=seen.device)] = 1
+        self._model.admit(generation)
 
     def launch(self, spans: list[Span]) -> Flight:
         """It samples each span that reaches its sequence's last row. At most two flights may be unread."""
@@ -109,7 +116,9 @@ class Runner:
         injected = self._injected(spans)
         decoding = tokens == len(sampling) and not injected
         self._describe(spans, sampling, 1 if decoding else self._tile_tokens)
-        if decoding:
+        if decoding and tokens <= max(self._split_sizes, default=0) and max(span.end for span in spans) > LONG_HISTORY:
+            self._launch(self._decode_long, tokens, self._split_sizes)
+        elif decoding:
             self._launch(self._decode, tokens, self._sequence_sizes)
         else:
             if injected:
@@ -121,13 +130,23 @@ class Runner:
         self.graphed_steps += bool(self._graphs) and not injected
         (landing, done), generations = next(self._landings), [cast(Generation, span.sequence) for span in sampling]
         landing.copy_(self._carried, non_blocking=True)
+        states = self._read_states([each for each in generations if each.wants_states])
         done.queue()
         for generation in generations:
             if generation.injections and self._model.tap is not None and not generation.asked:
                 generation.tapped = [
                     self._read_tap(generation, at, len(vectors)) for at, vectors in generation.injections
                 ]
-        return Flight(generations, landing[:, -self._model.outputs :], done)
+        return Flight(generations, landing[:, -self._model.outputs :], done, states)
+
+    def _read_states(self, generations: list[Generation]) -> list[tuple[Generation, Tensor]]:
+        """Like the tapped ones, they live in the pages."""
+        if not generations:
+            return []
+        rows = {each: range(each.answered, len(each.rows)) for each in generations}
+        slots = torch.tensor([each.pages[at // PAGE] * PAGE + at % PAGE for each in rows for at in rows[each]])
+        states = self._states[slots.to(self._device.place, non_blocking=True)].to("cpu", non_blocking=True)
+        return list(zip(rows, states.split([*map(len, rows.values())]), strict=True))
 
     def _read_tap(self, generation: Generation, start: int, count: int) -> Tensor:
         """The tapped hidden states live in the pages, so a reused prefix has them too."""
@@ -163,7 +182,15 @@ class Runner:
         host["last"][:] = last + [0] * (self._capacity.sequences - len(last))
         self._describe_draws([cast(Generation, span.sequence) for span in sampling])
         self._staging.send(runs, np.array(pages, np.int32), tile_tokens)
+        if self._model.takes_vectors:
+            self._send_vectors(spans)
         self._sent.queue()
+
+    def _send_vectors(self, spans: list[Span]) -> None:
+        given = [cast(Generation, each).vectors[row[0]] for each, start, end in spans for row in each.rows[start:end]]
+        source = self._vector_source[: len(given)]
+        source.view(torch.uint8).numpy().ravel()[:] = np.frombuffer(b"".join(given), np.uint8)
+        self._vectors[: len(given)].copy_(source, non_blocking=True)
 
     def _describe_draws(self, generations: list[Generation]) -> None:
         draws, count = self._staging.host["draws"], len(generations)
@@ -187,23 +214,27 @@ class Runner:
             first += end - start
         return injected
 
-    def _decode(self, size: int) -> None:
-        hidden = self._layers(size, size, 1, [])
+    def _decode(self, size: int, parts: int = 1) -> None:
+        hidden = self._layers(self._staging.layout(size, size, 1, parts), [])
         self._model.draw(hidden, self._staging.device["draws"][:size], self._drawn[:size])
 
+    def _decode_long(self, size: int) -> None:
+        self._decode(size, self._parts(size))
+
     def _prefill(self, tokens: int, injected: list[_Injected] | None = None) -> None:
-        hidden = self._layers(tokens, self._capacity.sequences, self._tile_tokens, injected or [])
+        hidden = self._layers(self._staging.layout(tokens, self._capacity.sequences, self._tile_tokens), injected or [])
         torch.index_select(hidden, 0, self._staging.device["last"], out=self._hidden)
 
     def _draw(self, size: int) -> None:
         self._model.draw(self._hidden[:size], self._staging.device["draws"][:size], self._drawn[:size])
 
-    def _layers(self, tokens: int, sequences: int, tile_tokens: int, injected: list[_Injected]) -> Tensor:
-        decoder, inputs, tap = self._model.decoder, self._staging.device, self._model.tap
-        layout = self._staging.layout(tokens, sequences, tile_tokens)
+    def _layers(self, layout: Layout, injected: list[_Injected]) -> Tensor:
+        decoder, inputs, tap, tokens = self._model.decoder, self._staging.device, self._model.tap, len(layout.slots)
         rope = decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
         ids = inputs["rows"][:tokens] + self._carried.index_select(0, inputs["sources"][:tokens])
-        x = self._device.ops.embed(ids, self._model.table)
+        x, normed = self._device.ops.embed(ids, self._model.table), None
+        if self._model.takes_vectors:
+            x += self._vectors[:tokens]
         for done in range(len(decoder.layers) + 1):
             for rows, vectors in injected:
                 if done == 0:
@@ -215,6 +246,7 @@ class Runner:
                 if 0 < done < vectors.shape[1]:
                     x[rows] += vectors[:, done]
             if done < len(decoder.layers):
-                decoder.run_layer(done, x, rope, self._cache, layout)
-        self.nearly_done.queue()
+                normed = decoder.run_layer(done, x, rope, self._cache, layout, None if injected else normed)
+        if self._model.state_width:
+            self._states[layout.slots] = self._model.state(ids, x)
         return x

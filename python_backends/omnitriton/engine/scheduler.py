@@ -27,6 +27,7 @@ class Scheduler:
         self._slots, self._budget, self._reuse, self._on_admit = list(range(slots)), budget, reuse, on_admit
 
     def add(self, sequence: Sequence, urgent: bool = False) -> None:
+        sequence.urgent = urgent
         self.waiting.insert(0 if urgent else len(self.waiting), sequence)
 
     def remove(self, sequence: Sequence) -> None:
@@ -35,15 +36,19 @@ class Scheduler:
         else:
             self._evict(sequence)
 
-    def plan(self) -> list[Span]:
-        """Running sequences first, so that a long prompt never holds up a stream that is already playing."""
+    def plan(self, crowded: bool = False) -> list[Span]:
+        """Running sequences first, so that a long prompt never holds up a stream that is already playing.
+
+        While `crowded`, only urgent sequences join those that are running.
+        """
         preemptions, spans, room = self.preemptions, [], self._budget
         for sequence in list(self.running):
             if room and sequence.ready and sequence.slot is not None and self._grow(sequence):
                 spans.append(self._next_span(sequence, room))
                 room -= spans[-1].end - spans[-1].start
         if self.preemptions == preemptions:
-            for sequence in [sequence for sequence in self.waiting if sequence.ready] if self._slots else ():
+            full = crowded and bool(spans)
+            for sequence in [s for s in self.waiting if s.ready and (s.urgent or not full)] if self._slots else ():
                 if not (room and self._admit(sequence)):
                     break
                 spans.append(self._next_span(sequence, room))
@@ -86,6 +91,7 @@ class Scheduler:
         self.pool.share(reused)
         sequence.pages = array("i", reused + [self.pool.take() for _ in range(new)])
         sequence.slot, sequence.computed = self._slots.pop(), len(reused) * PAGE
+        sequence.urgent = True
         self.reused_tokens += sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)

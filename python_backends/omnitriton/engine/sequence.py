@@ -18,6 +18,7 @@ class Sequence:
     rows: list[Row]
     computed: int = 0  # rows whose keys and values are in the cache
     answered: int = 0  # len(rows) at the latest sample
+    urgent: bool = False  # someone is already listening to it, or it has run before
     slot: int | None = None  # its place in per-sequence tables, while it is running
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of each full page's rows and all before them

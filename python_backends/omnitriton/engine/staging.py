@@ -53,7 +53,8 @@ class Staging:
         used = self._pages_at + len(pages)
         self._target[:used].copy_(self._source[:used], non_blocking=True)
 
-    def layout(self, tokens: int, sequences: int, tile_tokens: int) -> Layout:
+    def layout(self, tokens: int, sequences: int, tile_tokens: int, parts: int = 1) -> Layout:
         """For a step of at most this many tokens and sequences."""
         tiles = min(tokens, tokens // tile_tokens + sequences)
-        return Layout(self.device["slots"][:tokens], self.device["tiles"][:tiles], self.device["pages"], tile_tokens)
+        slots, pages = self.device["slots"][:tokens], self.device["pages"]
+        return Layout(slots, self.device["tiles"][:tiles], pages, tile_tokens, parts=parts)

@@ -16,6 +16,7 @@ from omnitriton.settings import Settings
 from omnitriton.worker import Job, Port, Worker
 
 SOON = 0.3  # seconds of lead, below which a chunk is decoded at once
+NOW = 0.1  # seconds of lead, below which a chunk shares a call with first chunks
 ACTIVATIONS = memory.GIB * 3 // 4  # of the largest call
 
 
@@ -65,6 +66,8 @@ class CodecWorker(Worker):
 
     def _due(self) -> list["_Decoding"]:
         jobs = sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.lead)
+        if self._gathers and self.free_slots and not all(job.output.playback.started for job in jobs):
+            return [job for job in jobs if job.output.playback.lead < NOW]
         if not self._gathers or sum(len(job.codes) for job in jobs) >= self.runner.most_frames:
             return jobs
         return [job for job in jobs if job.closed or job.output.playback.lead < SOON]

@@ -18,7 +18,7 @@ class GeneratingWorker(Worker):
 
     def step(self) -> bool:
         samples = self.engine.step()
-        for generation, sample in samples or ():
+        for generation, sample in reversed(samples or ()):  # the youngest first: its listener is waiting
             job = self.jobs[generation]
             with job.port.guard():
                 job.take(generation, sample)

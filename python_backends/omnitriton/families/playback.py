@@ -7,6 +7,21 @@ from omnitriton.topology import FRAME_SECONDS
 LARGEST_CHUNK = 24  # frames
 HOLD = 0.35  # of the listener's lead, for which a talker may keep frames back; the rest is for delays
 STALL = 0.65  # seconds that a talker with no text should expect to go without
+BUSIEST = 0.6  # of a frame's length: the longest that a talker's steps may take for it to admit more streams
+
+
+class Pace:
+    """How long a talker's steps take lately, with whatever else shares its card."""
+
+    def __init__(self) -> None:
+        self._seconds = 0.0
+
+    def add(self, seconds: float) -> None:
+        self._seconds += (seconds - self._seconds) / 4
+
+    @property
+    def crowded(self) -> bool:
+        return self._seconds > BUSIEST * FRAME_SECONDS
 
 
 class Playback:
@@ -31,7 +46,7 @@ class Playback:
         self._added = time.monotonic()
         self._runs_dry = max(self._runs_dry or 0.0, self._added) + seconds / self._speed
 
-    def add_frames(self, frames: int) -> None:
+    def add_frames(self, frames: float) -> None:
         self.add(frames * FRAME_SECONDS)
 
     def wants(self, frames: int, first: int, stalled: bool) -> bool:

@@ -69,5 +69,5 @@ class TalkerModel(Model):
         self._predictor.allocate(slots)
 
     def draw(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
-        super().draw(hidden, draws, out)
-        self._predictor(hidden, draws[:, 1], out)
+        self.sample(hidden, draws, out)
+        self._predictor(hidden, draws[:, 1], out, self.nearly_done)

@@ -1,5 +1,6 @@
 """Causal attention over the paged cache, with the head norms, the rotation and the cache write fused in."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -68,11 +69,12 @@ def _store(
 def _attend(
     QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
     BD: tl.constexpr, EPS: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr, FEWEST: tl.constexpr,
-    BM: tl.constexpr, BT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile and one KV head. It takes tiles of FEWEST tokens or more.
 
-    With DECODE it takes those of one token, which need not be in the cache yet.
+    With DECODE it takes those of one token, which need not be in the cache yet. With several PARTS it takes one part
+    of that token's history, and PEAKS gets the logarithm of the part's weight.
     """
     begin(PDL)
     GROUP: tl.constexpr = H // KV
@@ -81,8 +83,13 @@ def _attend(
     mine = count == 1 if DECODE else count >= FEWEST
     low = 0 if WINDOW is None else tl.maximum(index - WINDOW + 1, 0)
     high = index if DECODE else index + count
-    if DECODE and PDL > 0 and WINDOW is None and BT > 32:  # each head asks for its share of each page
-        page = tl.arange(0, 32 * WARPS)
+    part = 0 if PARTS == 1 else tl.program_id(2)
+    if PARTS > 1:
+        length = tl.cdiv(high - low, PARTS * PAGE) * PAGE
+        low += part * length
+        high = tl.minimum(high, low + length)
+    if DECODE and PARTS == 1 and PDL > 0 and WINDOW is None and BT > 32:
+        page = tl.arange(0, 32 * WARPS)  # each head asks for its share of each page
         wanted = (page * PAGE < high) & mine
         share = tl.load(table + page, wanted, 0).to(tl.int64) * KV + head
         prefetch(CACHE + share * (PAGE * 2 * D), tl.where(wanted, PAGE * 4 * D, 0))
@@ -97,6 +104,8 @@ def _attend(
             key, value = _new_entry(QKV, GAINS, ROPE, first, head, H, KV, D, BD, EPS)
             peak, total = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * D**-0.5, tl.full((BM,), 1.0, tl.float32)
             acc = tl.zeros((BM, BD), tl.float32) + value
+            if PARTS > 1:  # the new token belongs to the first part; in the others it weighs nothing
+                peak = tl.where(part == 0, peak, -1e30)
         else:
             peak, total = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
             acc = tl.zeros((BM, BD), tl.float32)
@@ -113,9 +122,23 @@ def _attend(
             weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
             acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
             peak, total = higher, total * decay + tl.sum(weights, 1)
-        tl.store(OUT + (tokens * H + heads) * D + d, acc / total[:, None], (lanes < count * GROUP) & (d < D))
-        if DECODE:
+        results = (tokens * H + heads) * PARTS + part
+        tl.store(OUT + results * D + d, acc / total[:, None], (lanes < count * GROUP) & (d < D))
+        if PARTS > 1:
+            tl.store(PEAKS + results, (peak + tl.log(total))[:, None], lanes < GROUP)
+        if DECODE and part == 0:
             _write(CACHE, tl.load(SLOTS + first), head, key, value, KV, D, BD)
+
+
+@triton.jit
+def _join(MIXES, PEAKS, OUT, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr):
+    """One query head's result, from those of its history's parts."""
+    begin(PDL)
+    parts, d = tl.program_id(0) * PARTS + tl.arange(0, PARTS), tl.arange(0, BD)
+    wait(PDL)
+    peaks, mixes = tl.load(PEAKS + parts), tl.load(MIXES + parts[:, None] * D + d[None, :], d[None, :] < D)
+    weights = tl.exp(peaks - tl.max(peaks))
+    tl.store(OUT + tl.program_id(0) * D + d, tl.sum(mixes * weights[:, None], 0) / tl.sum(weights), d < D)
 
 
 @triton.jit
@@ -145,6 +168,11 @@ def tile_tokens(heads: Heads) -> int:
     return max(2, TILE_ROWS // (heads.count // heads.kv_count))
 
 
+def history_parts(heads: Heads, sequences: int) -> int:
+    """How many programs should share one long history, so that a few sequences still fill the card."""
+    return max(1, min(32, 256 // triton.next_power_of_2(sequences * heads.kv_count)))
+
+
 def plan(programs: int, decode: bool, one_page: bool) -> tuple[int, int, int]:
     """Positions read at a time, warps and stages. The fewer the programs, the more each must have in flight."""
     if one_page:
@@ -166,12 +194,18 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         return out
     # In a large step that has prompts, most tiles are single tokens, for which the prompts' kernel is too wide.
     apart = not decode and not layout.one_page and tiles * heads.kv_count > MANY_PROGRAMS
+    parts, mixes, peaks = layout.parts, out, None
+    if parts > 1:
+        mixes = qkv.new_empty(len(qkv) * heads.count, parts, heads.width, dtype=torch.float32)
+        peaks = mixes.new_empty(mixes.shape[:2])
     for single in (False, True) if apart else (decode,):
-        span, warps, stages = plan(tiles * heads.kv_count, single, layout.one_page)
+        span, warps, stages = plan(tiles * heads.kv_count * parts, single, layout.one_page)
         rows = block((1 if single else layout.tile_tokens) * heads.count // heads.kv_count)
         launch(
-            _attend, (tiles, heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, layout.tiles, layout.pages,
-            out, *shape, heads.window, single, 1 + (apart and not single), rows,
-            max(16, span * 2 // qkv.element_size()), warps=warps, stages=stages,
+            _attend, (tiles, heads.kv_count, parts), qkv, heads.gains, rope, cache, layout.slots, layout.tiles,
+            layout.pages, mixes, *shape, heads.window, single, 1 + (apart and not single), rows,
+            max(16, span * 2 // qkv.element_size()), parts, peaks, warps=warps, stages=stages,
         )  # fmt: skip
+    if parts > 1:
+        launch(_join, (len(mixes),), mixes, peaks, out, heads.width, block(heads.width), parts)
     return out

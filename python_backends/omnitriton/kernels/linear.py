@@ -23,18 +23,24 @@ def _finish(acc, BIAS, Y, rows, M, tile, N: tl.constexpr, BM: tl.constexpr, BN: 
 
 
 @triton.jit
-def _slab(P, rows, K: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, POLICY: tl.constexpr):
-    """Whole rows: [rows, BK], or [SLICES, rows, BK / SLICES] so that each warp multiplies its own slice."""
+def _slab(P, rows, K: tl.constexpr, FROM: tl.constexpr, BK: tl.constexpr, SLICES: tl.constexpr, POLICY: tl.constexpr):
+    """BK columns of each row: [rows, BK], or [SLICES, rows, BK / SLICES] so that each warp multiplies its own slice."""
     if SLICES == 0:
-        k = tl.arange(0, BK)[None, :]
+        k = FROM + tl.arange(0, BK)[None, :]
         at = P + rows[:, None] * K + k
     else:
-        k = tl.arange(0, SLICES)[:, None, None] * (BK // SLICES) + tl.arange(0, BK // SLICES)[None, None, :]
+        k = FROM + tl.arange(0, SLICES)[:, None, None] * (BK // SLICES) + tl.arange(0, BK // SLICES)[None, None, :]
         at = P + rows[None, :, None] * K + k
-    if K == BK:
+    if FROM + BK <= K:
         return tl.load(at, eviction_policy=POLICY)
     else:
         return tl.load(at, k < K, 0.0, eviction_policy=POLICY)
+
+
+@triton.jit
+def _squares(x, BM: tl.constexpr):
+    squares = x.to(tl.float32) * x.to(tl.float32)
+    return tl.sum(squares, 1) if BM == 1 else tl.sum(tl.sum(squares, 2), 0)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -42,23 +48,38 @@ def _resident(
     X, W, BIAS, Y, M, N: tl.constexpr, K: tl.constexpr, EPS: tl.constexpr, EPILOGUE: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """A few rows: BN whole rows of W are in registers before the input exists."""
+    """A few rows: BN whole rows of W are in registers before the input exists.
+
+    A block is a power of two, so a row of up to three quarters of BK is held as its half and its quarter.
+    """
     begin(PDL)
     SLICES: tl.constexpr = 0 if BM == 1 else WARPS
+    TAIL: tl.constexpr = BK // 4 if 4 * K <= 3 * BK and BK >= 64 * WARPS else 0
+    MAIN: tl.constexpr = BK // 2 if TAIL else BK
     rows, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
     columns, source = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tl.minimum(rows, M - 1)
-    w = _slab(W, columns, K, BK, SLICES, "evict_first")
+    w = _slab(W, columns, K, 0, MAIN, SLICES, "evict_first")
+    if TAIL:
+        w_tail = _slab(W, columns, K, MAIN, TAIL, SLICES, "evict_first")
     wait(PDL)
-    x = _slab(X, source, K, BK, SLICES, "")
+    x = _slab(X, source, K, 0, MAIN, SLICES, "")
+    if TAIL:
+        x_tail = _slab(X, source, K, MAIN, TAIL, SLICES, "")
     if EPILOGUE == "add":
         residual = tl.load(Y + source[:, None] * N + columns[None, :])
     if BM == 1:
         acc = tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :]
+        if TAIL:
+            acc += tl.sum(w_tail.to(tl.float32) * x_tail.to(tl.float32), 1)[None, :]
     else:
-        acc = tl.trans(tl.sum(tl.dot(w, tl.permute(x, (0, 2, 1)), input_precision="ieee"), 0))
+        slices = tl.dot(w, tl.permute(x, (0, 2, 1)), input_precision="ieee")
+        if TAIL:
+            slices = tl.dot(w_tail, tl.permute(x_tail, (0, 2, 1)), slices, input_precision="ieee")
+        acc = tl.trans(tl.sum(slices, 0))
     if EPS is not None:
-        squares = x.to(tl.float32) * x.to(tl.float32)
-        total = tl.sum(squares, 1) if BM == 1 else tl.sum(tl.sum(squares, 2), 0)
+        total = _squares(x, BM)
+        if TAIL:
+            total += _squares(x_tail, BM)
         acc *= tl.rsqrt(total / K + EPS)[:, None]
     if EPILOGUE == "add":
         acc += residual
@@ -102,15 +123,19 @@ def _tiled(
 
 
 @triton.jit(do_not_specialize=["M"])
-def _add_parts(PARTS, Y, M, N: tl.constexpr, SPLIT: tl.constexpr, PDL: tl.constexpr):
+def _add_parts(
+    PARTS, Y, NORMED, M, N: tl.constexpr, SPLIT: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr
+):
+    """One row. Having all of it, this normalises it too."""
     begin(PDL)
-    n = tl.program_id(1) * 512 + tl.arange(0, 512)
+    n = tl.arange(0, BN)
     at = tl.program_id(0) * N + n
     wait(PDL)
-    total = tl.load(Y + at, n < N).to(tl.float32)
+    total = tl.load(Y + at, n < N, 0.0).to(tl.float32)
     for part in tl.static_range(SPLIT):
-        total += tl.load(PARTS + part * M * N + at, n < N)
+        total += tl.load(PARTS + part * M * N + at, n < N, 0.0)
     tl.store(Y + at, total, n < N)
+    tl.store(NORMED + at, total * tl.rsqrt(tl.sum(total * total) / N + EPS), n < N)
 
 
 @triton.jit
@@ -137,22 +162,26 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
     if into is None:
         columns = n // 2 if epilogue == "swiglu" else n
         into = x.new_empty(m, columns, dtype=torch.float32 if epilogue == "logits" else None)
-    if eps is not None and plan.kernel == "tiled":
-        x, eps = normalise(x, eps), None
-    grid, operands = (
-        (triton.cdiv(m, plan.rows), triton.cdiv(n, plan.columns), plan.split),
-        (x, layer.weight, layer.bias),
-    )
-    blocks, how = (plan.rows, plan.columns, plan.depth), plan.launch
-    if plan.kernel == "resident":
-        launch(_resident, grid, *operands, into, m, n, k, eps, epilogue, *blocks, **how)
-    elif plan.split == 1:
-        launch(_tiled, grid, *operands, into, m, n, k, epilogue, *blocks, 1, **how)
+    operands: tuple[object, ...]
+    if plan.split > 1:
+        add_in_parts(x, layer, into, 1e-6, plan)
+    elif plan.kernel == "resident":
+        operands = x, layer.weight, layer.bias, into, m, n, k, eps, epilogue
+        launch(_resident, plan.grid(m, n), *operands, *plan.blocks, **plan.launch)
     else:
-        parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
-        launch(_tiled, grid, *operands, parts, m, n, k, "store", *blocks, plan.split, **how)
-        launch(_add_parts, (m, triton.cdiv(n, 512)), parts, into, m, n, plan.split)
+        operands = x if eps is None else normalise(x, eps), layer.weight, layer.bias, into, m, n, k, epilogue
+        launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, 1, **plan.launch)
     return into
+
+
+def add_in_parts(x: Tensor, layer: Linear, into: Tensor, eps: float, plan: Plan) -> Tensor:
+    """Adds the product, split along its inner axis, to `into`. Returns that sum normalised."""
+    m, (n, k) = len(x), layer.weight.shape
+    parts, normed = x.new_empty(plan.split, m, n, dtype=torch.float32), torch.empty_like(into)
+    operands = x, layer.weight, None, parts, m, n, k, "store"
+    launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, plan.split, **plan.launch)
+    launch(_add_parts, (m,), parts, into, normed, m, n, plan.split, eps, block(n), warps=8)
+    return normed
 
 
 def normalise(x: Tensor, eps: float) -> Tensor:

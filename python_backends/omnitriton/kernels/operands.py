@@ -39,6 +39,7 @@ class Layout:
     pages: Tensor  # the page tables of all sequences, end to end
     tile_tokens: int  # the most that a tile holds; 1 only if no sequence has two tokens in the step
     one_page: bool = False  # every sequence fits one page, and there is no padding
+    parts: int = 1  # when decoding, the programs that each history is divided among
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
 
 

@@ -24,6 +24,13 @@ class Plan(NamedTuple):
     pdl: int = AT_ONCE
     split: int = 1  # parts of the inner axis; only for a plain product that is added to something
 
+    def grid(self, m: int, n: int) -> tuple[int, int, int]:
+        return -(-m // self.rows), -(-n // self.columns), self.split
+
+    @property
+    def blocks(self) -> tuple[int, int, int]:
+        return self.rows, self.columns, self.depth
+
     @property
     def launch(self) -> dict[str, int]:
         return {"warps": self.warps, "stages": self.stages, "pdl": self.pdl}
@@ -34,7 +41,7 @@ def key(m: int, n: int, k: int, epilogue: Epilogue) -> str:
 
 
 @cache
-def _tuned() -> dict[str, Plan]:
+def tuned() -> dict[str, Plan]:
     return {name: Plan(*values) for name, values in json.loads(TUNED_FILE.read_text()).items()}
 
 
@@ -44,16 +51,16 @@ def conv_key(m: int, n: int, taps: int, c: int) -> str:
 
 def _look_up(x: torch.Tensor, name: str) -> Plan | None:
     like_h100 = overlaps(x.device) and shared_memory(x.device) > 200_000
-    return _tuned().get(name) if like_h100 and x.element_size() == 2 else None
+    return tuned().get(name) if like_h100 and x.element_size() == 2 else None
 
 
 def choose(x: torch.Tensor, layer: Linear, epilogue: Epilogue) -> Plan:
     m, (n, k) = len(x), layer.weight.shape
     if m > TUNED_ROWS[-1]:
         return Plan("library")
-    tuned = _look_up(x, key(next(rows for rows in TUNED_ROWS if rows >= m), n, k, epilogue))
-    if tuned and (tuned.split == 1 or layer.bias is None):
-        return tuned
+    found = _look_up(x, key(next(rows for rows in TUNED_ROWS if rows >= m), n, k, epilogue))
+    if found and (found.split == 1 or (layer.bias is None and layer.eps is None)):
+        return found
     return by_rule(m, n, k, x.element_size(), shared_memory(x.device))
 
 
@@ -74,7 +81,7 @@ def conv_by_rule(m: int, n: int, taps: int, c: int) -> Plan:
 
 
 def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Plan:
-    if m > 128:
+    if m > 128 or k > 8192:  # such a row would not fit a program's registers
         return Plan("library")
     if m == 1:
         return Plan("resident", 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2, block(k))

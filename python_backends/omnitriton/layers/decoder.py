@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnitriton.errors import SetupError
-from omnitriton.kernels.operands import Experts, Heads, Layout, Linear
+from omnitriton.kernels.operands import Epilogue, Experts, Heads, Layout, Linear
 from omnitriton.layers.rotary import Rotary
 from omnitriton.layers.weights import Weights
 
@@ -22,6 +22,7 @@ class Variant:
     layer_scales: bool = False
     window: int | None = None
     shared_expert: bool = False
+    rotary_blocks: bool = False  # time, row and column each have one run of a head's frequencies
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Decoder:
         self.layers = [_layer(weights / "layers" / at, config, variant, at) for at in range(config.num_hidden_layers)]
         self.norm = weights.take("norm.weight", self.width), config.rms_norm_eps
         self.heads = self.layers[0].heads
-        self.rotary = Rotary(config, self.heads.width, self.device.place)
+        self.rotary = Rotary(config, self.heads.width, self.device.place, variant.rotary_blocks)
 
     @property
     def bytes_per_position(self) -> int:
@@ -57,19 +58,27 @@ class Decoder:
 
     def __call__(self, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout) -> Tensor:
         """Updates `x` [tokens, width] in place. The final norm is left to whatever reads it."""
+        normed = None
         for index in range(len(self.layers)):
-            self.run_layer(index, x, rope, cache, layout)
+            normed = self.run_layer(index, x, rope, cache, layout, normed)
         return x
 
-    def run_layer(self, index: int, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout) -> None:
-        ops, layer = self.device.ops, self.layers[index]
-        ops.linear(
-            ops.attention(ops.linear(x, layer.qkv), layer.heads, rope, cache[index], layout), layer.out, "add", x
-        )
+    def run_layer(
+        self, index: int, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout, normed: Tensor | None = None
+    ) -> Tensor | None:
+        """`normed` is `x` normalised, if the layer before returned that. It saves a kernel."""
+        ops, layer, eps = self.device.ops, self.layers[index], self.norm[1]
+        mixed = ops.attention(self._read(x, normed, layer.qkv, "store"), layer.heads, rope, cache[index], layout)
+        normed = ops.add(mixed, layer.out, x, eps)
         if isinstance(layer.mlp, Experts):
             ops.experts(x, layer.mlp, layout.slots)
-        else:
-            ops.linear(ops.linear(x, layer.mlp[0], "swiglu"), layer.mlp[1], "add", x)
+            return None
+        return ops.add(self._read(x, normed, layer.mlp[0], "swiglu"), layer.mlp[1], x, eps)
+
+    def _read(self, x: Tensor, normed: Tensor | None, layer: Linear, epilogue: Epilogue) -> Tensor:
+        if normed is None:
+            return self.device.ops.linear(x, layer, epilogue)
+        return self.device.ops.linear(normed, Linear(layer.weight, layer.bias), epilogue)
 
     def final_norm(self, x: Tensor) -> Tensor:
         return self.device.ops.normalise(x, self.norm[1]) * self.norm[0]

@@ -43,7 +43,7 @@ class Device:
         if place.type == "cuda":
             from omnitriton.layers.fused import FusedOps
 
-            torch.backends.cudnn.allow_tf32 = False  # float32 means float32
+            torch.backends.cudnn.allow_tf32 = dtype != torch.float32  # float32 means float32
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for every new length
             return cls(place, dtype, FusedOps(), graphs=not settings.enforce_eager, queues=True)
         packed = place.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()

@@ -13,6 +13,9 @@ class FusedOps(PlainOps):
     def tile_tokens(self, heads: Heads) -> int:
         return attention.tile_tokens(heads)
 
+    def history_parts(self, heads: Heads, sequences: int) -> int:
+        return attention.history_parts(heads, sequences)
+
     def embed(self, ids: Tensor, table: Tensor) -> Tensor:
         return linear.embed(ids, table)
 
@@ -23,6 +26,11 @@ class FusedOps(PlainOps):
         if (plan := plans.choose(x, layer, epilogue)).kernel == "library":
             return super().linear(x, layer, epilogue, into)
         return linear.linear(x, layer, epilogue, into, plan)
+
+    def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
+        if (plan := plans.choose(x, layer, "add")).split == 1:
+            return super().add(x, layer, into, eps)
+        return linear.add_in_parts(x, layer, into, eps, plan)
 
     def attention(self, qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         return attention.attention(qkv, heads, rope, cache, layout)

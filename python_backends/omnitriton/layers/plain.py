@@ -22,6 +22,10 @@ class PlainOps:
         """The most tokens of one sequence that `attention` takes in one tile."""
         return 512
 
+    def history_parts(self, heads: Heads, sequences: int) -> int:
+        """`Layout.parts` for a decoding step with a long history."""
+        return 1
+
     def embed(self, ids: Tensor, table: Tensor) -> Tensor:
         """For [rows, parts] ids, the sum of each row's vectors. A negative id adds nothing."""
         return (F.embedding(ids.clamp(min=0), table) * (ids >= 0)[..., None]).sum(1)
@@ -35,6 +39,11 @@ class PlainOps:
         if into is not None:
             return into.add_(y)
         return _swiglu(y) if epilogue == "swiglu" else y.float() if epilogue == "logits" else y
+
+    def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
+        """Adds the product to `into`. It may return that sum normalised, if that came at no cost."""
+        self.linear(x, layer, "add", into)
+        return None
 
     def _product(self, x: Tensor, layer: Linear) -> Tensor:
         return F.linear(x, layer.weight, layer.bias)

@@ -10,7 +10,10 @@ from torch import Tensor
 from omnitriton.errors import SetupError
 from omnitriton.kernels.operands import PAGE, Layout
 from omnitriton.layers.decoder import Decoder, Variant
+from omnitriton.layers.device import Signal
 from omnitriton.layers.weights import Weights
+
+LAST_PASSES = 6  # about as long as the host takes to plan the next step
 
 
 class CodePredictor:
@@ -44,11 +47,13 @@ class CodePredictor:
             rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
             self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
 
-    def __call__(self, hidden: Tensor, draws: Tensor, codes: Tensor) -> None:
+    def __call__(self, hidden: Tensor, draws: Tensor, codes: Tensor, nearly_done: Signal) -> None:
         """From the output of the talker's last layer, fills `codes` [rows, groups] from its second column on."""
         ops, rows, state = self._device.ops, len(hidden), self._state(hidden)
         self._seen.zero_()
         for group, (count, slots, tiles, rope) in enumerate(self._passes, 1):
+            if group == max(1, self.groups - LAST_PASSES):
+                nearly_done.queue()
             x = ops.embed(codes[:, group - 1 : group], self._tables[group - 1])
             if count == 2:
                 x = torch.stack([state, x], 1).flatten(0, 1)

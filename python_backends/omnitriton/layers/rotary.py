@@ -10,7 +10,7 @@ from omnitriton.errors import SetupError
 
 
 class Rotary:
-    def __init__(self, config: Any, width: int, place: torch.device) -> None:
+    def __init__(self, config: Any, width: int, place: torch.device, blocks: bool = False) -> None:
         parameters = config.rope_parameters
         kind = parameters.get("rope_type", "default")
         if kind == "default":
@@ -19,9 +19,10 @@ class Rotary:
             rates, scale = ROPE_INIT_FUNCTIONS[kind](config)
         else:
             raise SetupError(f"the rotary scaling {kind} is not supported")
-        axes = torch.zeros(width // 2, dtype=torch.long)
-        for axis, count in list(enumerate(parameters.get("mrope_section", ())))[1:]:
-            axes[axis : 3 * count : 3] = axis  # the three axes take turns, until each has had its share
+        axes, shares = torch.zeros(width // 2, dtype=torch.long), parameters.get("mrope_section", ())
+        for axis, count in list(enumerate(shares))[1:]:
+            # Without `blocks`, the three axes take turns, until each has had its share.
+            axes[slice(sum(shares[:axis]), None) if blocks else slice(axis, 3 * count, 3)] = axis
         self._rates, self._axes = rates.repeat(2).to(place), axes.repeat(2).to(place)
         self._scales = torch.full((2, width), scale)
         self._scales[1, : width // 2] *= -1

@@ -87,7 +87,8 @@ class RandomWeights(Weights):
             return tensor.normal_(float(gain), 0.1 if gain else 0.05, generator=generator)
         if any(word in name for word in ("embed_tokens", "embedding")):
             return tensor.normal_(0, 1, generator=generator)
-        scale = 0.6 if len(shape) == 3 else 0.3 if "o_proj" in name or "down_proj" in name else 1
+        # Attention averages, so a strong one grows what all positions share, which biases every router.
+        scale = 0.6 if len(shape) == 3 else 0.12 if "o_proj" in name else 0.3 if "down_proj" in name else 1
         return tensor.normal_(0, scale / math.sqrt(math.prod(shape[1:])), generator=generator)
 
 

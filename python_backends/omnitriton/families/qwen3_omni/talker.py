@@ -24,7 +24,7 @@ HEADER = 3  # tokens that open a turn: the marker, the role and a line break
 READ_ALOUD = "<|im_start|>user\nRead this aloud.<|im_end|>\n<|im_start|>assistant\n"
 
 
-class OmniTalker(TalkerWorker):
+class OmniTalker(TalkerWorker[OmniTalkerModel]):
     def __init__(self, family: Family, engine: Engine, model: OmniTalkerModel, config: Any, text: ChatFormat) -> None:
         super().__init__(engine, model, Manner(TALKER, PREDICTOR, config.tts_eos_token_id, config.tts_pad_token_id))
         self._family, self._model, self._config, self._format = family, model, config, text

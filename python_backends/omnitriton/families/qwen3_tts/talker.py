@@ -44,7 +44,7 @@ def read_manner(family: Qwen3TTS) -> Manner:
     return Manner(talker, predictor, family.config.tts_eos_token_id, family.config.tts_pad_token_id, fewest_frames=2)
 
 
-class TTSTalker(TalkerWorker):
+class TTSTalker(TalkerWorker[TalkerModel]):
     """Clips are read and encoded on a second thread, so that no stream's step waits for them."""
 
     def __init__(
