@@ -5,7 +5,9 @@ import logging
 import queue
 import time
 import uuid
+from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, ClassVar
 
@@ -15,18 +17,20 @@ from omnitriton.backends import edge, parsing
 from omnitriton.backends.calls import StreamingCall, UnaryCall
 from omnitriton.backends.link import Arrival, Link
 from omnitriton.errors import RequestError
-from omnitriton.messages import Abort, Failed, Open
+from omnitriton.messages import Abort, Audio, Body, Envelope, Failed, Open
 from omnitriton.topology import SPEECH_CHAIN, TEXT_CHAIN, VOICE_CHAIN, Chain
 
 logger = logging.getLogger(__name__)
 
-WATCH_EVERY = 0.1  # seconds between looks for cancelled requests
+WATCH_EVERY = 0.1  # seconds between looks at the stages' heartbeats, and at each of a few calls
+LOOK_EVERY, SLOWEST_ROUND = 0.005, 0.5  # seconds: asking whether a call was cancelled is a blocking round trip
 
 
 class Front:
     """Serves a streaming model or its unary twin, as config.pbtxt says.
 
-    One thread owns the admitted calls' senders: `is_cancelled` racing the final `send` crashes the server.
+    One thread owns the admitted calls' senders: `is_cancelled` racing the final `send` crashes the server. It
+    does one blocking call at a time, and between them turns first to new requests and to streams that are still silent.
     """
 
     name: ClassVar[str]
@@ -42,6 +46,10 @@ class Front:
         self._outputs = tuple(output["name"] for output in config["output"])
         self._max_streams = int(edge.config_parameters(args)["max_streams"])
         self._calls: dict[str, StreamingCall] = {}
+        self._silent: set[str] = set()  # streams that have had no audio yet
+        self._backlog: deque[Arrival] = deque()  # of the others
+        self._unchecked: list[str] = []  # in this round of looks for cancelled calls
+        self._look_at = self._watch_at = 0.0
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         prefix = edge.name_prefix(args, self.name)
         self._links = {chain: Link(prefix, chain, self._on_arrivals) for chain in self.chains}
@@ -65,21 +73,28 @@ class Front:
             link.stop()
 
     def _on_arrivals(self, arrivals: list[Arrival]) -> None:
-        self._tasks.put(partial(self._deliver, arrivals))
+        self._tasks.put(partial(self._sort, arrivals))
 
     def _reply(self) -> None:
-        watched = time.monotonic()
         while self._running or self._calls or not self._tasks.empty():
             try:
-                task = self._tasks.get(timeout=WATCH_EVERY)
-                task()
-            except queue.Empty:
-                pass
+                self._turn()
             except Exception:  # every other request depends on this thread
                 logger.exception("the %s front could not handle a message", self.name)
-            if time.monotonic() - watched >= WATCH_EVERY:
-                self._watch()
-                watched = time.monotonic()
+
+    def _turn(self) -> None:
+        if (now := time.monotonic()) >= self._watch_at:
+            self._watch_at = now + WATCH_EVERY
+            self._watch()
+        if now >= self._look_at:
+            self._look_at = now + self._look_for_cancelled()
+        try:
+            task = self._tasks.get(timeout=0 if self._backlog else self._look_at - now)
+        except queue.Empty:
+            if self._backlog:
+                self._deliver(*self._backlog.popleft())
+        else:
+            task()
 
     def _admit(self, sender: Any, chain: Chain, opening: Open) -> str | None:
         if len(self._calls) >= self._max_streams:
@@ -88,29 +103,48 @@ class Front:
             return None
         stream = uuid.uuid4().hex  # never the client's request id, which need not be unique
         self._calls[stream] = self._call_type(sender, chain, self._outputs)
+        self._silent.add(stream)
         self._links[chain].open(stream, opening)
         return stream
 
-    def _deliver(self, arrivals: list[Arrival]) -> None:
+    def _sort(self, arrivals: list[Arrival]) -> None:
         for stream, stage, body in arrivals:
-            if not (call := self._calls.get(stream)):
-                continue
-            if isinstance(body, Failed):
-                code = "INVALID_ARG" if body.callers_fault else "INTERNAL"
-                self._end(stream, edge.error_response(body.message, code))
-                continue
-            call.add(stage, body)
-            if call.complete:
-                self._end(stream, call.last_response())
+            if stream in self._silent:
+                self._deliver(stream, stage, body)
+            else:
+                self._backlog.append((stream, stage, body))
+
+    def _deliver(self, stream: str, stage: str, body: Body) -> None:
+        if not (call := self._calls.get(stream)):
+            return
+        if isinstance(body, Failed):
+            code = "INVALID_ARG" if body.callers_fault else "INTERNAL"
+            return self._end(stream, edge.error_response(body.message, code))
+        if isinstance(body, Audio):
+            self._silent.discard(stream)
+        call.add(stage, body)
+        if call.complete:
+            self._end(stream, call.last_response())
 
     def _watch(self) -> None:
         for link in self._links.values():
             link.check_heartbeats()
-        for stream in [stream for stream, call in self._calls.items() if call.sender.is_cancelled()]:
-            self._end(stream, edge.error_response("the request was cancelled", "CANCELLED"))
+
+    def _look_for_cancelled(self) -> float:
+        """Looks at the next call. Returns the seconds until the one after it is due."""
+        self._unchecked = self._unchecked or list(self._calls)
+        if self._unchecked and (call := self._calls.get(stream := self._unchecked.pop())):
+            if call.sender.is_cancelled():
+                self._end(stream, edge.error_response("the request was cancelled", "CANCELLED"))
+                return 0  # calls are often cancelled together
+        elif self._unchecked:
+            return 0
+        calls = max(len(self._calls), 1)
+        return min(max(calls * LOOK_EVERY, WATCH_EVERY), SLOWEST_ROUND) / calls
 
     def _end(self, stream: str, response: Any) -> None:
         call = self._calls.pop(stream)
+        self._silent.discard(stream)
         link = self._links[call.chain]
         if call.complete:
             link.forget(stream)
@@ -127,11 +161,30 @@ class ChatFront(Front):
         return VOICE_CHAIN if "audio" in (chat.parameters.modalities or ["audio"]) else TEXT_CHAIN, chat
 
 
-class SpeechFront(Front):
-    name, chains = "speech", (SPEECH_CHAIN,)
+class SpeakingFront(Front):
+    """Its first request finds out whether this family's speech has to pass the thinker."""
+
+    chains = (SPEECH_CHAIN, VOICE_CHAIN)
+
+    def initialize(self, args: dict[str, str]) -> None:
+        self._talker, self._chain = edge.name_prefix(args, self.name) + SPEECH_CHAIN.name, SPEECH_CHAIN
+        self._knows_chain = False
+        super().initialize(args)
+
+    def find_chain(self) -> Chain:
+        if not self._knows_chain:
+            with suppress(edge.BrokenChain):  # the request itself will say what is broken
+                talker, *_ = edge.trip(self._talker, Envelope(self.name, reports=[])).reports or []
+                self._chain = VOICE_CHAIN if talker.capabilities.thinker_reads else SPEECH_CHAIN
+                self._knows_chain = True
+        return self._chain
+
+
+class SpeechFront(SpeakingFront):
+    name = "speech"
 
     def route(self, inputs: parsing.Inputs) -> tuple[Chain, Open]:
-        return SPEECH_CHAIN, parsing.speech(inputs)
+        return self.find_chain(), parsing.speech(inputs)
 
 
 class TranscribeFront(Front):

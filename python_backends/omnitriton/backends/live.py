@@ -8,10 +8,9 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge, parsing
-from omnitriton.backends.fronts import Front
+from omnitriton.backends.fronts import SpeakingFront
 from omnitriton.errors import RequestError
 from omnitriton.messages import Close, Text
-from omnitriton.topology import SPEECH_CHAIN
 
 
 @dataclass
@@ -21,8 +20,8 @@ class _Session:
     characters: int = 0
 
 
-class LiveFront(Front):
-    name, chains = "speech_live", (SPEECH_CHAIN,)
+class LiveFront(SpeakingFront):
+    name = "speech_live"
 
     def initialize(self, args: dict[str, str]) -> None:
         self._sessions: dict[int | str, _Session] = {}
@@ -46,7 +45,7 @@ class LiveFront(Front):
             sender.send(edge.refusal(error), edge.FINAL)
             self._sessions[key] = _Session(None, time.monotonic())
         else:
-            self._sessions[key] = _Session(self._admit(sender, SPEECH_CHAIN, opening), time.monotonic())
+            self._sessions[key] = _Session(self._admit(sender, self.find_chain(), opening), time.monotonic())
 
     def _add(self, key: int | str, sender: Any, inputs: parsing.Inputs) -> None:
         """A later piece has no response of its own. What goes wrong is said on the first request."""
@@ -60,11 +59,11 @@ class LiveFront(Front):
         except RequestError as error:
             self._fail(key, error)
         else:
-            self._links[SPEECH_CHAIN].send(session.stream, Text(text))
+            self._links[self._chain].send(session.stream, Text(text))
 
     def _close(self, key: int | str) -> None:
         if session := self._sessions.pop(key, None):
-            self._links[SPEECH_CHAIN].send(session.stream, Close())
+            self._links[self._chain].send(session.stream, Close())
 
     def _fail(self, key: int | str, error: RequestError) -> None:
         if (session := self._sessions.pop(key, None)) and session.stream in self._calls:
