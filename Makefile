@@ -4,7 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
 BIN := .venv/bin
 URL ?= localhost:8001
 
-.PHONY: install demo test soak lint perf bench
+.PHONY: install demo test test-slow soak lint perf bench
 
 install: .venv/installed
 
@@ -29,6 +29,9 @@ demo: install
 
 test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 	$(BIN)/pytest -q
+
+test-slow: install .venv/qwen-tts/installed
+	$(BIN)/pytest -q -m slow
 
 soak: install
 	$(BIN)/pytest -q -s -m soak

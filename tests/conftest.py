@@ -13,6 +13,8 @@ from support.chat_models import write_chat_model
 from support.reference import Reference
 from tools import tiny_omni
 
+pytest_plugins = ["support.gateway_fixtures"]
+
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):

@@ -94,9 +94,12 @@ def qwen3_omni(tiny: bool = False) -> Any:
     )
 
 
-def write_omni(folder: Path) -> Path:
+def write_omni(folder: Path, thinker_layers: int = 48) -> Path:
     """The published shape as a config alone, for `--load-format dummy`."""
-    qwen3_omni().save_pretrained(folder)
+    config = qwen3_omni()
+    config.thinker_config.text_config.num_hidden_layers = thinker_layers
+    config.talker_config.accept_hidden_layer = thinker_layers // 2
+    config.save_pretrained(folder)
     return folder
 
 

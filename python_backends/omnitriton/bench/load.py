@@ -1,61 +1,22 @@
-"""Closed-loop load: each client sends its next request when its last has ended."""
+"""Sends a workload from several processes, in a closed loop or at a rate, and times each request."""
 
 import asyncio
 import multiprocessing
 import random
-import string
 import time
 from collections.abc import Callable
 from concurrent import futures
+from contextlib import AsyncExitStack
 from dataclasses import dataclass
-from typing import Any, Literal
+from itertools import accumulate
+from typing import Any
 
-from omnitriton.client import SAMPLE_RATE, AsyncClient, AsyncStream, OmnitritonError
+from omnitriton.bench.callers import Caller, Target, connect
+from omnitriton.bench.workload import Workload
+from omnitriton.client import OmnitritonError
 
-CLIENTS_A_PROCESS = 32  # with more, the client is the bottleneck
+CLIENTS_A_PROCESS, RATE_A_PROCESS = 32, 25  # with more, the client is the bottleneck
 RAMP = 0.5  # seconds over which the clients start
-SUBJECTS = [
-    "the river",
-    "a small town",
-    "an old clock",
-    "the night train",
-    "a winter garden",
-    "the harbour",
-    "a paper map",
-]
-EVENTS = ["changes with the seasons", "keeps its secrets", "wakes before dawn", "outlasts its makers", "draws a crowd"]
-
-Task = Literal["chat", "text", "speech"]
-
-
-@dataclass(frozen=True)
-class Workload:
-    """Lengths that are given are forced, which random weights need. No two requests share a prompt."""
-
-    task: Task = "chat"
-    streams: int = 1
-    requests: int = 4  # for each stream
-    words: int | None = None  # random three-letter words, in place of a sentence
-    tokens: int | None = None
-    frames: int | None = None
-
-    def send(self, client: AsyncClient, draw: random.Random) -> AsyncStream:
-        options: dict[str, Any] = {"seed": draw.getrandbits(31)}
-        if self.frames and self.task != "text":
-            options["talker"] = {"min_tokens": self.frames, "max_tokens": self.frames}
-        if self.task == "speech":
-            return client.speak(self._prompt(draw), **options)
-        # Sampled, since greedy random weights would steer every stream onto the same tokens and experts.
-        options |= {"max_tokens": self.tokens or 64, "ignore_eos": bool(self.tokens), "temperature": 0.7}
-        modalities = ["text"] if self.task == "text" else ["text", "audio"]
-        return client.chat(self._prompt(draw), modalities=modalities, **options)
-
-    def _prompt(self, draw: random.Random) -> str:
-        if self.words:
-            return "".join(" " + "".join(draw.choices(string.ascii_lowercase, k=3)) for _ in range(self.words))
-        return (
-            f"Story {draw.randrange(1000)} tells how {draw.choice(SUBJECTS)} {draw.choice(EVENTS)}, and why it matters."
-        )
 
 
 @dataclass
@@ -81,15 +42,23 @@ class Timing:
             self.half_second = now
 
 
-def run(url: str, prefix: str, workload: Workload, on_progress: Callable[[int], None] = lambda _: None) -> list[Timing]:
+def run(target: Target, workload: Workload, on_progress: Callable[[int], None] = lambda _: None) -> list[Timing]:
     """`on_progress` is told how many requests have ended."""
-    context, parts = multiprocessing.get_context("spawn"), -(-workload.streams // CLIENTS_A_PROCESS)
-    ended, together = context.Value("i", 0), context.Barrier(parts)
+    wanted = -(-workload.rate // RATE_A_PROCESS) if workload.rate else -(-workload.streams // CLIENTS_A_PROCESS)
+    context, parts = multiprocessing.get_context("spawn"), min(int(wanted), 32)
+    ended, together, starts = context.Value("i", 0), context.Barrier(parts), _starts(workload)
     with futures.ProcessPoolExecutor(parts, context, _Process.prepare, (ended, together)) as pool:
-        jobs = [pool.submit(_Process.run, url, prefix, workload, part, parts) for part in range(parts)]
+        jobs = [pool.submit(_Process.run, target, workload, starts[part::parts]) for part in range(parts)]
         while futures.wait(jobs, 0.2).not_done:
             on_progress(ended.value)
         return [timing for job in jobs for timing in job.result()]
+
+
+def _starts(workload: Workload) -> list[float]:
+    """When each client begins. At a rate, each has one request, and they come as a Poisson process."""
+    if workload.rate:
+        return list(accumulate(random.expovariate(workload.rate) for _ in range(workload.requests)))
+    return [RAMP * index / workload.streams for index in range(workload.streams)]
 
 
 class _Process:
@@ -103,39 +72,38 @@ class _Process:
         cls.ended, cls.together = ended, together
 
     @classmethod
-    def run(cls, url: str, prefix: str, workload: Workload, part: int, parts: int) -> list[Timing]:
+    def run(cls, target: Target, workload: Workload, starts: list[float]) -> list[Timing]:
         async def everyone() -> list[list[Timing]]:
-            async with AsyncClient(url, prefix=prefix) as client:
+            async with AsyncExitStack() as stack:
                 try:
-                    await client.status()  # connects
+                    caller = await stack.enter_async_context(connect(target))
                 finally:
                     cls.together.wait()
-                return await asyncio.gather(
-                    *(cls._client(client, workload, at) for at in range(part, workload.streams, parts))
-                )
+                return await asyncio.gather(*(cls._client(caller, workload, start) for start in starts))
 
         return [timing for timings in asyncio.run(everyone()) for timing in timings]
 
     @classmethod
-    async def _client(cls, client: AsyncClient, workload: Workload, index: int) -> list[Timing]:
-        await asyncio.sleep(RAMP * index / workload.streams)
+    async def _client(cls, caller: Caller, workload: Workload, start: float) -> list[Timing]:
         timings, draw = [], random.Random()
-        for _ in range(workload.requests):
-            timings.append(await _timed(Timing(time.monotonic()), workload.send(client, draw)))
+        await asyncio.sleep(start)
+        for _ in range(1 if workload.rate else workload.requests):
+            timings.append(await _timed(caller, workload, draw))
             with cls.ended.get_lock():
                 cls.ended.value += 1
         return timings
 
 
-async def _timed(timing: Timing, stream: AsyncStream) -> Timing:
+async def _timed(caller: Caller, workload: Workload, draw: random.Random) -> Timing:
+    arrivals, timing = caller(workload.task, workload.prompt(draw), workload.parameters(draw)), Timing(time.monotonic())
     try:
-        async for chunk in stream:
+        async for arrival in arrivals:
             timing.seconds = time.monotonic() - timing.start
-            if chunk.text and timing.first_text is None:
+            if arrival.text and timing.first_text is None:
                 timing.first_text = timing.seconds
-            if len(chunk.audio):
-                timing.hear(timing.seconds, len(chunk.audio) / SAMPLE_RATE)
-            timing.tokens = chunk.num_input_tokens, chunk.num_output_tokens
+            if arrival.audio:
+                timing.hear(timing.seconds, arrival.audio)
+            timing.tokens = arrival.tokens or timing.tokens
     except OmnitritonError as error:
         timing.error = str(error)
     return timing

@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from omnitriton.bench.load import Timing, Workload
+from omnitriton.bench.load import Timing
+from omnitriton.bench.workload import Workload
 
 COLUMNS = {  # key: heading, format
     "streams": ("Streams", "d"),
+    "rate": ("Requests/s", "g"),
     "failed": ("Failed", "d"),
     "tokens_per_second": ("Tokens/s", ".1f"),
     "audio_seconds_per_second": ("Audio s/s", ".1f"),
@@ -29,14 +31,15 @@ def summarise(workload: Workload, timings: list[Timing]) -> dict[str, Any]:
     wall = max(timing.start + timing.seconds for timing in timings) - min(timing.start for timing in timings)
     return {
         "task": workload.task,
-        "streams": workload.streams,
+        "streams": None if workload.rate else workload.streams,
+        "rate": workload.rate,
         "requests": len(timings),
         "failed": len(timings) - len(good),
         "errors": dict(Counter(timing.error for timing in timings if timing.error)),
         "input_tokens": _percentile([timing.tokens[0] for timing in good]),
         "output_tokens": _percentile([timing.tokens[1] for timing in good]),
         "seconds": _percentile([timing.seconds for timing in good]),
-        "tokens_per_second": sum(timing.tokens[1] for timing in good) / wall if good else None,
+        "tokens_per_second": tokens / wall if (tokens := sum(timing.tokens[1] for timing in good)) else None,
         "audio_seconds_per_second": sum(timing.audio for timing in heard) / wall if heard else None,
         "rtf": _percentile([timing.seconds / timing.audio for timing in heard]),
         "first_text_ms": _percentile([timing.first_text for timing in good], scale=1e3),

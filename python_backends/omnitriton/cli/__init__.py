@@ -1,10 +1,11 @@
 """The `omnitriton` command."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
-from omnitriton.cli import operating, talking, voices
+from omnitriton.cli import measuring, operating, talking, voices
 from omnitriton.client import OmnitritonError
 from omnitriton.errors import SetupError
 
@@ -14,9 +15,14 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (operating.serve, operating.build, talking.chat, talking.say, operating.health, operating.bench):
-    app.command()(command)
-app.add_typer(voices.app, name="voices")
+PANELS: dict[str, list[Callable[..., None]]] = {
+    "Run a server": [operating.serve, operating.gateway, operating.build, operating.health],
+    "Use one": [talking.chat, talking.say, measuring.bench],
+}
+for panel, commands in PANELS.items():
+    for command in commands:
+        app.command(rich_help_panel=panel)(command)
+app.add_typer(voices.app, name="voices", rich_help_panel="Use one")
 
 
 def main() -> None:

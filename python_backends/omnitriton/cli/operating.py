@@ -1,19 +1,17 @@
 """The commands of whoever runs a server."""
 
+import importlib
 import json
 from enum import Enum
-from functools import partial
 from pathlib import Path
+from types import ModuleType
 from typing import Annotated
 
 import typer
-from rich.console import Console
-from rich.progress import Progress, TaskID
 from typer import Argument, Option
 
-from omnitriton.bench import load, summary
-from omnitriton.cli.options import Prefix, Url, note
-from omnitriton.client import Client, OmnitritonError
+from omnitriton.cli.options import ApiKey, Prefix, Url, note
+from omnitriton.client import Client
 from omnitriton.client.clients import DEFAULT_URL
 from omnitriton.errors import SetupError
 from omnitriton.launch import repository
@@ -24,17 +22,16 @@ class LoadFormat(str, Enum):
     dummy = "dummy"
 
 
-class Task(str, Enum):
-    chat = "chat"
-    text = "text"
-    speech = "speech"
-
-
 MODELS = "A hub id, a folder or a deploy file; or a chat model and a speech model. With none, the cascade."
 Models = Annotated[list[str] | None, Argument(help=MODELS, metavar="[MODEL]...", show_default=False)]
 Format = Annotated[LoadFormat | None, Option(help="dummy: random weights, from config.json alone.")]
 Deploy = Annotated[Path | None, Option(exists=True, dir_okay=False, help="A YAML file.")]
 DataDir = Annotated[str | None, Option(help="Where cloned voices are kept.", show_default="~/.local/share/omnitriton")]
+Domains = Annotated[
+    list[str] | None,
+    Option("--allowed-media-domain", help="Media URLs may point here, as cdn.example.com or *.example.com. Repeat it."),
+]
+BodySize = Annotated[int, Option(min=1, help="The largest request that the gateway reads.")]
 
 
 def serve(
@@ -45,16 +42,39 @@ def serve(
     load_format: Format = None,
     deploy_config: Deploy = None,
     data_dir: DataDir = None,
+    api_key: ApiKey = None,
+    domains: Domains = None,
+    max_body_mb: BodySize = 128,
 ) -> None:
     """Start Triton and the gateway."""
-    try:
-        from omnitriton.launch import serve
-    except ModuleNotFoundError as error:
-        raise SetupError(f"{error.name} is missing: serving needs omnitriton's `all` extra") from None
     settings = repository.resolve(
         models or (), deploy_config, load_format=load_format and load_format.value, data_dir=data_dir
     )
-    serve.serve(settings, host, port, triton_port, note)
+    launcher = _launcher()
+    launcher.serve(settings, launcher.Door(host, port, api_key, domains or (), max_body_mb), triton_port, note)
+
+
+def gateway(
+    url: Annotated[
+        list[str] | None, Option(help="A Triton's gRPC address. Repeat it for several.", show_default=DEFAULT_URL)
+    ] = None,
+    host: str = "127.0.0.1",
+    port: int = 8080,
+    prefix: Prefix = "",
+    api_key: ApiKey = None,
+    domains: Domains = None,
+    max_body_mb: BodySize = 128,
+) -> None:
+    """Start the gateway alone, in front of Triton servers elsewhere."""
+    launcher = _launcher()
+    launcher.gateway(url or [DEFAULT_URL], prefix, launcher.Door(host, port, api_key, domains or (), max_body_mb), note)
+
+
+def _launcher() -> ModuleType:
+    try:
+        return importlib.import_module("omnitriton.launch.serve")
+    except ModuleNotFoundError as error:
+        raise SetupError(f"{error.name} is missing: serving needs omnitriton's `all` extra") from None
 
 
 def build(
@@ -70,7 +90,8 @@ def build(
         models or (), deploy_config, load_format=load_format and load_format.value, data_dir=data_dir
     )
     repository.build(output, settings, prefix)
-    note(f"Wrote {output} for {settings.model}. Serve it with tritonserver --model-repository.")
+    names = " and ".join(filter(None, [settings.model, settings.image_model]))
+    note(f"Wrote {output} for {names}. Serve it with tritonserver --model-repository.")
 
 
 def health(url: Url = DEFAULT_URL, prefix: Prefix = "") -> None:
@@ -79,34 +100,3 @@ def health(url: Url = DEFAULT_URL, prefix: Prefix = "") -> None:
         status = client.status()
     print(json.dumps(status, indent=2))
     raise typer.Exit(0 if status["healthy"] else 1)
-
-
-def bench(
-    task: Annotated[Task, Option(help="chat replies in text and speech; text in text alone.")] = Task.chat,
-    streams: Annotated[list[int] | None, Option(min=1, help="Clients at once. Repeat it for several rows.")] = None,
-    requests: Annotated[int, Option(min=1, help="For each client.")] = 4,
-    words: Annotated[int | None, Option(min=1, help="Prompts of this many random words.")] = None,
-    tokens: Annotated[int | None, Option(min=1, help="Force replies of this many tokens.")] = None,
-    frames: Annotated[int | None, Option(min=1, help="Force speech of this many 80 ms frames.")] = None,
-    as_json: Annotated[bool, Option("--json", help="Print JSON instead of a table.")] = False,
-    url: Url = DEFAULT_URL,
-    prefix: Prefix = "",
-) -> None:
-    """Load a running server, and report throughput, first audio and gaps."""
-    rows = []
-    for count in streams or [1]:
-        workload = load.Workload(task.value, count, requests, words, tokens, frames)
-        with Progress(console=Console(stderr=True), transient=True) as progress:
-            bar = progress.add_task(f"{count} at once", total=count * requests)
-            timings = load.run(url, prefix, workload, partial(_show_progress, progress, bar))
-        rows.append(summary.summarise(workload, timings))
-    if as_json:
-        print(json.dumps(rows, indent=2))
-    else:
-        Console().print(summary.table(rows))
-    if errors := [error for row in rows for error in row["errors"]]:
-        raise OmnitritonError(f"some requests failed: {errors[0]}")
-
-
-def _show_progress(progress: Progress, bar: TaskID, ended: int) -> None:
-    progress.update(bar, completed=ended)

@@ -38,11 +38,11 @@ class Speaking(Body):
     speed: Annotated[float, Field(ge=0.25, le=4)] | None = None
     seed: int | None = None
     max_new_tokens: int | None = None
-    sampling_parameters: dict[str, Any] = {}  # noqa: RUF012
+    sampling_parameters: dict[str, Any] = {}
     response_format: Format = "mp3"
     sample_rate: Rate = 24_000
 
-    neutral = {"language": ("auto", "Auto"), "speaker_embedding": ([],)}  # noqa: RUF012
+    neutral = {"language": ("auto", "Auto"), "speaker_embedding": ([],)}
 
     async def options(self, state: Any) -> dict[str, Any]:
         """The SDK's keywords."""

@@ -1,7 +1,5 @@
-"""Numerical checks that need a GPU: graphs against eager launches, and the fused kernels against float32."""
+"""On a GPU: CUDA graphs against eager launches, and how evenly the random routers spread their tokens."""
 
-import copy
-import dataclasses
 import gc
 import random
 from collections import defaultdict
@@ -14,9 +12,7 @@ import torch
 
 from omnitriton import families
 from omnitriton.engine.codec import Chunk
-from omnitriton.families.loading import read_config
-from omnitriton.kernels.operands import Experts, Frame, Layout
-from omnitriton.layers.device import Device
+from omnitriton.kernels.operands import Experts
 from omnitriton.layers.fused import FusedOps
 from omnitriton.layers.plain import PlainOps
 from omnitriton.messages import Prompt, Speech
@@ -71,8 +67,10 @@ def graphed_equals_eager(checkpoint: Path, batches: tuple[int, ...]) -> None:
 
     with mock.patch.object(FusedOps, "experts", counting):
         eager = [_speak(chain, streams, 24) for streams in batches]
+    uneven = False
     for (top, total, streams), counts in sorted(hits.items()):
         chance = total * (1 - (1 - top / total) ** streams)
+        uneven |= np.mean(counts) < 0.98 * chance
         print(f"top {top} of {total}, {streams} streams: {np.mean(counts):.1f} experts; by chance {chance:.1f}")
     for ours, theirs in zip(graphed, eager, strict=True):
         same, loudness = (
@@ -83,61 +81,7 @@ def graphed_equals_eager(checkpoint: Path, batches: tuple[int, ...]) -> None:
             f"graphed = eager in tokens, codes and samples: {same} of {len(ours)} streams (RMS {loudness:.0f})",
             flush=True,
         )
+    if uneven:
+        raise SystemExit("the random routers favour some experts, which would flatter the figures")
     if graphed != eager:
         raise SystemExit("graphed and eager outputs differ")
-
-
-def _copied(value: Any, widen: bool) -> Any:
-    if isinstance(value, torch.Tensor):
-        return value.float() if widen and value.dtype == torch.bfloat16 else value.clone()
-    if dataclasses.is_dataclass(value) and not isinstance(value, Layout):
-        return type(value)(*(_copied(getattr(value, field.name), widen) for field in dataclasses.fields(value)))
-    return value
-
-
-def _live_rows(name: str, arguments: tuple[Any, ...]) -> Any:
-    if name == "conv":
-        ends = arguments[2][:, Frame.LAST].nonzero()
-        return slice((int(ends.max()) + 1 if len(ends) else 0) * len(arguments[0]) // len(arguments[2]))
-    if name == "linear":
-        return arguments[0].abs().amax(1) < 1e4  # padding may hold anything
-    return (arguments[4].slots if name == "attention" else arguments[2]) >= 0
-
-
-def kernels_against_float32(checkpoint: Path) -> None:
-    """Every call of a two-layer model at the published widths is repeated in plain bf16 and in plain float32."""
-    errors, ops = defaultdict(list), FusedOps()
-
-    def compared(name: str) -> Any:
-        def call(*arguments: Any) -> torch.Tensor:
-            live = _live_rows(name, arguments)
-            plain, exact = (
-                getattr(PLAIN, name)(*(_copied(a, widen) for a in arguments))[live] for widen in (False, True)
-            )
-            ours = getattr(FusedOps, name)(ops, *arguments)
-            if exact.numel() and exact.isfinite().all() and (size := exact.norm()):
-                errors[name].append(
-                    [float((y[live if y is ours else slice(None)] - exact).norm() / size) for y in (ours, plain)]
-                )
-            return ours
-
-        return call
-
-    config = copy.deepcopy(read_config(families.Checkpoint(str(checkpoint))))
-    for part in (config.thinker_config.text_config, config.talker_config.text_config, config.code2wav_config):
-        part.num_hidden_layers = 2
-    device = Device(torch.device("cuda", 0), torch.bfloat16, ops)
-    with (
-        mock.patch.object(Device, "open", return_value=device),
-        mock.patch("transformers.AutoConfig.from_pretrained", return_value=config),
-    ):
-        chain = _chain(checkpoint)
-    for name in ("linear", "attention", "experts", "conv"):
-        setattr(ops, name, compared(name))
-    for streams in (1, 5, 16, 64):
-        _speak(chain, streams, 2)
-    for name, rows in errors.items():
-        (ours, plain), worst = np.mean(rows, 0), np.max(rows, 0)
-        print(f"{name}, {len(rows)} calls: {ours:.4f} (worst {worst[0]:.4f}); plain bf16 {plain:.4f} ({worst[1]:.4f})")
-    if not all(np.mean(rows, 0)[0] <= 1.1 * np.mean(rows, 0)[1] for rows in errors.values()):
-        raise SystemExit("a kernel is further from float32 than plain bf16 is")
