@@ -1,15 +1,31 @@
 """Gateways on real uvicorn, in front of the session's servers."""
 
+import base64
+import json
 from contextlib import contextmanager
 
 import httpx
+import numpy as np
 import openai
+import psutil
 import pytest
+import torch
+import transformers
+from openai.types.realtime import RealtimeServerEvent
 from prometheus_client.parser import text_string_to_metric_families
+from pydantic import TypeAdapter
 
+from omnitriton.families.stand_in import stand_in_tokenizer
 from omnitriton.gateway.app import create_app
 from omnitriton.gateway.server import run_gateway
+from omnitriton.launch import repository
 from omnitriton.launch.server import listen
+from omnitriton.settings import Settings
+from support import servers
+
+TOOL = {"name": "weather", "description": "Today's weather", "parameters": {"type": "object"}}
+ENDLESS = {"ignore_eos": True, "talker": {"ignore_eos": True, "max_tokens": 100_000}}
+CALL = {"name": "weather", "arguments": {"city": "Oslo"}}
 
 
 class Gateway:
@@ -21,11 +37,71 @@ class Gateway:
         )
         self.http = httpx.Client(base_url=self.url, headers={"Authorization": f"Bearer {key}"}, timeout=120)
 
+    def speak(self, text="Good day.", voice=openai.omit, response_format="pcm", **extra):
+        create = self.openai.audio.speech.create
+        return create(model="tts-1", input=text, voice=voice, response_format=response_format, extra_body=extra).content
+
+    def chat(self, content="Hello", **options):
+        options.setdefault("messages", [{"role": "user", "content": content}])
+        return self.openai.chat.completions.create(model="gpt-4o", **options)
+
     def metric(self, name, **labels):
         families = text_string_to_metric_families(self.http.get("/metrics").text)
         samples = [sample for family in families for sample in family.samples]
         wanted = [each for each in samples if each.name == f"omnitriton_gateway_{name}"]
         return sum(each.value for each in wanted if labels.items() <= each.labels.items())
+
+
+class Talk:
+    """A realtime session, and every event that it has had."""
+
+    EVENT = TypeAdapter(RealtimeServerEvent)
+
+    def __init__(self, connection):
+        self.connection, self.events = connection, []
+
+    @classmethod
+    @contextmanager
+    def open(cls, api, **session):
+        with api.openai.realtime.connect(
+            model="gpt-realtime", websocket_connection_options={"max_queue": None}
+        ) as connection:
+            talk = cls(connection)
+            talk.send("session.update", session={"type": "realtime", **session})
+            assert [talk.next().type for _ in range(2)] == ["session.created", "session.updated"], talk.events
+            yield talk
+
+    def send(self, kind, **fields):
+        self.connection.send({"type": kind, **fields})
+
+    def say(self, audio, size=10**7):
+        for at in range(0, len(audio), size):
+            self.send("input_audio_buffer.append", audio=base64.b64encode(audio[at : at + size]).decode())
+
+    def write(self, text):
+        item = {"type": "message", "role": "user", "content": [{"type": "input_text", "text": text}]}
+        self.send("conversation.item.create", item=item)
+
+    def ask(self, text=None, **response):
+        if text:
+            self.write(text)
+        self.send("response.create", response=response)
+        return self.until("response.done").response
+
+    def next(self):
+        self.events.append(self.EVENT.validate_json(self.connection.recv_bytes()))
+        return self.events[-1]
+
+    def until(self, kind):
+        while (event := self.next()).type != kind:
+            assert event.type != "error", event
+        return event
+
+    def of(self, kind):
+        return [event for event in self.events if event.type == kind]
+
+    def audio(self):
+        return np.concatenate([samples(b""), *(samples(each.delta) for each in self.of("response.output_audio.delta"))])
 
 
 @contextmanager
@@ -36,6 +112,43 @@ def gateway(*servers, stall_seconds=60, **options):
         running = Gateway(app, listener.getsockname()[1], options.get("api_key", "none"))
         with running.openai, running.http:
             yield running
+
+
+@contextmanager
+def calling_server(folder):
+    """A cascade with room for one `speech` stream, whose chat model answers everything with two calls to a tool."""
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_attention_heads": 1, "num_hidden_layers": 1}
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=600, eos_token_id=599, **sizes))
+    with torch.no_grad():  # the layers add nothing, so token 597 leads to the end, and any other leads to 597
+        for name, weight in model.named_parameters():
+            weight.fill_("norm" in name)
+        model.model.embed_tokens.weight[:597, 0] = model.model.embed_tokens.weight[598:, 0] = 1
+        model.model.embed_tokens.weight[597, 1] = model.lm_head.weight[597, 0] = model.lm_head.weight[599, 1] = 9
+    model.save_pretrained(folder / "chat")
+    calls = f"Let me look.<tool_call>{json.dumps(CALL)}</tool_call><tool_call>{json.dumps(CALL)}</tool_call>"
+    fixed = {calls.replace(" ", "Ġ"): 597, "<|im_start|>": 598, "<|im_end|>": 599}
+    stand_in_tokenizer(600, fixed).save_pretrained(folder / "chat")
+    chosen = Settings(str(folder / "chat"), transcriber="openai/whisper-tiny", max_model_len=512)
+    repository.build(folder / "models", chosen)
+    config = folder / "models/speech/config.pbtxt"
+    config.write_text(config.read_text().replace('"1024"', '"1"'))
+    with servers.triton(folder / "models") as running:
+        yield running
+
+
+def kill_stage(server, stage):
+    [child] = [
+        each for each in psutil.Process(server.process.pid).children() if f"/{stage}/" in " ".join(each.cmdline())
+    ]
+    child.kill()
+
+
+def data_url(file):
+    return f"data:application/octet-stream;base64,{base64.b64encode(file).decode()}"
+
+
+def samples(pcm):
+    return np.frombuffer(base64.b64decode(pcm) if isinstance(pcm, str) else pcm, np.int16)
 
 
 @pytest.fixture(scope="session")

@@ -3,11 +3,11 @@
 import itertools
 import json
 import secrets
-from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Generic, TypeVar
 
 import grpc
-from tritonclient.grpc import service_pb2_grpc
+from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from omnitriton.client import wire
 from omnitriton.client.results import Chunk, OmnitritonError
@@ -72,8 +72,16 @@ class AsyncStream(_Call):
 class _Requests(Generic[Reply]):
     """A file is its bytes or its path. Further keyword arguments are the keys of `sampling_parameters`."""
 
+    _reply: Callable[[Any, str], Reply]
+
     def __init__(self, channel: Any, url: str, prefix: str, timeout: float | None) -> None:
         self._channel, self._stub = channel, service_pb2_grpc.GRPCInferenceServiceStub(channel)
+        # The streaming method, for one request: that goes out in one batch, with no thread or task to feed it.
+        self._send_one = channel.unary_stream(
+            "/inference.GRPCInferenceService/ModelStreamInfer",
+            service_pb2.ModelInferRequest.SerializeToString,
+            service_pb2.ModelStreamInferResponse.FromString,
+        )
         self._url, self._prefix, self._timeout = url, prefix, timeout
 
     def chat(
@@ -141,8 +149,10 @@ class _Requests(Generic[Reply]):
 
         wire.in_sequence(first, sequence, start=True)
         if isinstance(pieces, AsyncIterable):
-            return self._stream(awaited(pieces))
-        return self._stream(itertools.chain([first], map(later, pieces), [later("", end=True)]))
+            requests: Any = awaited(pieces)
+        else:
+            requests = itertools.chain([first], map(later, pieces), [later("", end=True)])
+        return self._reply(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url)
 
     def transcribe(self, audio: File, *, language: str | None = None, **parameters: Any) -> Reply:
         return self._start("transcribe", {"audio": wire.read(audio), "language": language}, parameters)
@@ -167,10 +177,7 @@ class _Requests(Generic[Reply]):
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
         request = wire.request(self._prefix + model, inputs | _sampling(parameters))
-        return self._stream(iter([request]))
-
-    def _stream(self, requests: Any) -> Reply:
-        raise NotImplementedError
+        return self._reply(self._send_one(request, timeout=self._timeout), self._url)
 
     def _ask(self, model: str, **inputs: Any) -> Any:
         return self._stub.ModelInfer(wire.request(self._prefix + model, inputs), timeout=self._timeout)
@@ -194,6 +201,8 @@ def _speech_inputs(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, A
 
 class Client(_Requests[Stream]):
     """`url` is Triton's gRPC address, `prefix` that of `omnitriton build`, and `timeout` seconds for a whole reply."""
+
+    _reply = Stream
 
     def __init__(self, url: str = DEFAULT_URL, *, prefix: str = "", timeout: float | None = None) -> None:
         super().__init__(grpc.insecure_channel(url, wire.CHANNEL_OPTIONS), url, prefix, timeout)
@@ -226,12 +235,11 @@ class Client(_Requests[Stream]):
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _stream(self, requests: Any) -> Stream:
-        return Stream(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url)
-
 
 class AsyncClient(_Requests[AsyncStream]):
     """As `Client`. Make it inside the event loop that will use it."""
+
+    _reply = AsyncStream
 
     def __init__(self, url: str = DEFAULT_URL, *, prefix: str = "", timeout: float | None = None) -> None:
         super().__init__(grpc.aio.insecure_channel(url, wire.CHANNEL_OPTIONS), url, prefix, timeout)
@@ -263,6 +271,3 @@ class AsyncClient(_Requests[AsyncStream]):
 
     async def __aexit__(self, *_: object) -> None:
         await self.close()
-
-    def _stream(self, requests: Any) -> AsyncStream:
-        return AsyncStream(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url)

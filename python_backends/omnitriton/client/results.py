@@ -13,6 +13,8 @@ import soundfile
 
 from omnitriton.topology import SAMPLE_RATE
 
+BUSY = "the server is busy"  # how the text of every refusal for overload starts
+
 
 class OmnitritonError(Exception):
     """The server refused or failed a request, or could not be reached."""
@@ -35,6 +37,7 @@ class Chunk:
     progress: float | None = None  # through a long text or a drawing, from 0 to 1
     images: list[bytes] = field(default_factory=list)  # PNG files
     video: bytes = b""  # an MP4 file
+    error: str | None = None  # only in `Omni`'s results; everything else raises
 
     @classmethod
     def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
@@ -44,6 +47,8 @@ class Chunk:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Writes the video, the first image, or the audio in the extension's format: .wav, .flac, .ogg or .mp3."""
+        if self.error:
+            raise OmnitritonError(f"there is nothing to save: {self.error}")
         if self.video or self.images:
             Path(path).write_bytes(self.video or self.images[0])
             return

@@ -3,23 +3,27 @@
 import time
 from collections.abc import Sequence
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
-from fastapi.responses import JSONResponse
+from fastapi.responses import FileResponse, JSONResponse
+from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from omnitriton import __version__
-from omnitriton.gateway import errors, speech
+from omnitriton.gateway import chat, errors, images, live, realtime, speech, transcription, videos, voices
 from omnitriton.gateway.edge import Edge
 from omnitriton.gateway.fetching import Fetcher
 from omnitriton.gateway.metrics import Metrics
 from omnitriton.gateway.tritons import Tritons
 
 MAX_BODY_BYTES = 128 * 2**20
-ABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages")
+ABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages", "drawing")
+PAGE = Path(__file__).with_name("playground")
+OWN_FILES_ONLY = "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
 
 router = APIRouter()
 
@@ -41,12 +45,20 @@ def create_app(
     app.state.warm, app.state.started = False, int(time.time())
     app.state.tritons, app.state.metrics, app.state.max_body_bytes = tritons, metrics, max_body_bytes
     app.state.fetcher = partial(Fetcher, allowed_media_domains, max_body_bytes)
+    app.state.transcripts, app.state.jobs = {}, videos.Jobs()
     app.add_middleware(Edge, api_key=api_key, max_body_bytes=max_body_bytes)
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
-    for routes in (speech.router, router):
-        app.include_router(routes)
+    for routes in (speech, chat, transcription, voices, live, realtime, images, videos):
+        app.include_router(routes.router)
+    app.include_router(router)
+    app.mount("/playground", StaticFiles(directory=PAGE))
     return app
+
+
+@router.get("/")
+async def playground() -> FileResponse:
+    return FileResponse(PAGE / "index.html", headers={"content-security-policy": OWN_FILES_ONLY})
 
 
 @router.get("/health")
@@ -78,5 +90,5 @@ async def model(name: str, request: Request) -> dict[str, Any]:
 
 async def _describe(name: str, state: Any) -> dict[str, Any]:
     status = await state.tritons.status()
-    able = {key: status.get(key, []) for key in ABILITIES}
+    able = {key: status.get(key) for key in ABILITIES}
     return {"id": name, "object": "model", "created": state.started, "owned_by": "omnitriton", "server": able}

@@ -3,13 +3,14 @@
 import asyncio
 import hmac
 import re
-import secrets
+from urllib.parse import unquote
 
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnitriton.client import wire
 from omnitriton.gateway.errors import ApiError
+from omnitriton.gateway.framing import new_id
 
 REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it goes into a header and into logs
 UNGUARDED = re.compile(r"/|/health|/playground/[\w.-]+")
@@ -28,7 +29,7 @@ class Edge:
             return await self._app(scope, receive, send)
         headers, status = Headers(scope=scope), HUNG_UP
         given = headers.get("x-request-id", "")
-        wire.REQUEST_ID.set(name := given if REQUEST_ID.fullmatch(given) else f"req_{secrets.token_hex(12)}")
+        wire.REQUEST_ID.set(name := given if REQUEST_ID.fullmatch(given) else new_id("req_"))
 
         async def stamped(message: Message) -> None:
             nonlocal status
@@ -54,7 +55,7 @@ class Edge:
     def _admit(self, scope: Scope, headers: Headers) -> None:
         if self._key and not UNGUARDED.fullmatch(scope["path"]):
             scheme, _, token = headers.get("authorization", "").partition(" ")
-            offers = [each.removeprefix(KEY_PROTOCOL) for each in scope.get("subprotocols", ())]
+            offers = [unquote(each.removeprefix(KEY_PROTOCOL), "latin-1") for each in scope.get("subprotocols", ())]
             offers += [token.strip()] * (scheme.lower() == "bearer")
             if not any(hmac.compare_digest(offer.encode("latin-1"), self._key) for offer in offers):
                 raise ApiError(401, "send this server's API key as Authorization: Bearer KEY")

@@ -39,14 +39,15 @@ CODECS = {
 async def encoded(chunks: Chunks, kind: str, rate: int = SAMPLE_RATE) -> AsyncGenerator[tuple[Chunk, bytes], None]:
     """Each chunk, with the file's next bytes. There may be none yet, and the last chunk has all that remain."""
     resampler = soxr.ResampleStream(SAMPLE_RATE, rate, 1, "int16") if rate != SAMPLE_RATE else None
-    compressor, header = None, _wav_header(rate, UNKNOWN) if kind == "wav" else b""
+    compressor: _Compressor | None = None
+    pipe, header = _Pipe(), _wav_header(rate, UNKNOWN) if kind == "wav" else b""
     async for chunk in chunks:
         last = bool(chunk.finish_reason)
         samples = resampler.resample_chunk(chunk.audio, last) if resampler else chunk.audio
         if not (len(samples) or last):
             yield chunk, b""
         elif kind in CODECS:
-            compressor = compressor or await asyncio.to_thread(_Compressor, kind, rate, pipe := _Pipe())
+            compressor = compressor or await asyncio.to_thread(_Compressor, kind, rate, pipe)
             await asyncio.to_thread(compressor.add, samples, last)
             yield chunk, pipe.take()
         else:
@@ -62,9 +63,13 @@ async def file(samples: np.ndarray, kind: str, rate: int = SAMPLE_RATE) -> bytes
         if kind in CODECS:
             _Compressor(kind, rate, output := io.BytesIO()).add(resampled, last=True)
             return output.getvalue()
-        return _wav_header(rate, resampled.nbytes) * (kind == "wav") + resampled.tobytes()
+        return wav(resampled.tobytes(), rate) if kind == "wav" else resampled.tobytes()
 
     return await asyncio.to_thread(write)
+
+
+def wav(pcm: bytes, rate: int) -> bytes:
+    return _wav_header(rate, len(pcm)) + pcm
 
 
 def _wav_header(rate: int, size: int) -> bytes:
@@ -92,7 +97,7 @@ class _Compressor:
         import av
 
         codec, self._rate, self._written = CODECS[kind], rate, 0
-        self._container = av.open(
+        self._container: Any = av.open(
             output, "w", codec.container, container_options=codec.options | {"flush_packets": "1"}
         )
         self._stream: Any = self._container.add_stream(codec.name, 48_000 if kind == "opus" else rate, layout="mono")

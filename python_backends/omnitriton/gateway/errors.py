@@ -9,12 +9,11 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
-from omnitriton.client.results import OmnitritonError, Unreachable
+from omnitriton.client.results import BUSY, OmnitritonError, Unreachable
 
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
 # Triton's streams carry an error's text without its code. Only a refusal starts with a field's name.
 REFUSAL = re.compile(r"(?:sampling_parameters\.)?([a-z_][\w.\[\]]*): (.*?)(?: - at `\$\.([\w.]+).*`)?", re.DOTALL)
-BUSY = "the server is busy"
 
 
 class ApiError(HTTPException):

@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from omnitriton.gateway.errors import bad
+from omnitriton.gateway.framing import b64
 
 PATIENCE, REDIRECTS = 30, 5  # seconds for one file; hops
 
@@ -16,9 +17,11 @@ class Fetcher:
     def __init__(self, domains: Sequence[str], limit: int) -> None:
         self._domains, self._limit, self._fetched = domains, limit, 0
 
-    async def file(self, reference: str, field: str) -> bytes:
+    async def file(self, reference: str | bytes, field: str) -> bytes:
         """What Triton takes for a file. Base64 and data URLs are left for it to decode."""
-        if not is_url(reference):
+        if isinstance(reference, bytes):
+            return reference
+        if not _is_url(reference):
             return reference.encode()
         import httpx
 
@@ -26,6 +29,9 @@ class Fetcher:
             return await asyncio.wait_for(self._download(reference, field), PATIENCE)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError, asyncio.TimeoutError) as error:
             raise bad(field, f"the URL could not be fetched ({type(error).__name__})") from None
+
+    async def data_url(self, reference: str, field: str) -> str:
+        return "data:;base64," + b64(await self.file(reference, field)) if _is_url(reference) else reference
 
     async def _download(self, reference: str, field: str) -> bytes:
         import httpx
@@ -60,6 +66,6 @@ class Fetcher:
         return b"".join(pieces)
 
 
-def is_url(reference: str) -> bool:
+def _is_url(reference: str) -> bool:
     """Base64 has no colon."""
     return ":" in reference[:32] and not reference.startswith("data:")

@@ -2,17 +2,18 @@
 
 import base64
 import logging
+import secrets
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from contextlib import aclosing
-from typing import Any, ClassVar, TypeVar
+from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
-from pydantic import BaseModel, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
 from starlette.types import Receive, Scope, Send
 
-from omnitriton.client import wire
+from omnitriton.client import Chunk, wire
 from omnitriton.gateway.errors import ApiError, bad, from_validation
 
 logger = logging.getLogger(__name__)
@@ -20,15 +21,15 @@ logger = logging.getLogger(__name__)
 SSE = "text/event-stream"
 Pieces = AsyncGenerator[bytes, None]
 Shape = TypeVar("Shape", bound=BaseModel)
+# OpenAI gives a voice of one's own as {"id": name}.
+Voice = Annotated[str, BeforeValidator(lambda given: given.get("id") if isinstance(given, dict) else given)]
 
 
-class Body(BaseModel, extra="forbid", allow_inf_nan=False):
+class Fields(BaseModel, extra="forbid", allow_inf_nan=False):
     """A missing field, `null` and `""` are the same. A field that could not be honoured is refused, not ignored."""
 
-    model: str | None = None
-
     # Fields that have no bearing on the result, and fields that are taken only at values which ask for nothing.
-    passed_over: ClassVar[set[str]] = {"user", "safety_identifier"}
+    passed_over: ClassVar[set[str]] = set()
     neutral: ClassVar[dict[str, tuple[Any, ...]]] = {}
 
     @model_validator(mode="before")
@@ -44,6 +45,12 @@ class Body(BaseModel, extra="forbid", allow_inf_nan=False):
 
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if (value := getattr(self, name)) is not None}
+
+
+class Body(Fields):
+    model: str | None = None
+
+    passed_over = {"user", "safety_identifier"}
 
 
 def merged(under: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
@@ -97,6 +104,15 @@ def event(data: dict[str, Any]) -> bytes:
 
 def b64(data: bytes) -> str:
     return base64.b64encode(data).decode()
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)
+
+
+def usage(last: Chunk) -> dict[str, Any]:
+    read, made = last.num_input_tokens, last.num_output_tokens
+    return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
 
 
 def as_json(data: dict[str, Any]) -> Response:

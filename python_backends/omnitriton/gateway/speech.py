@@ -1,26 +1,20 @@
 """`/v1/audio/speech`, and its batch form."""
 
 import asyncio
-import secrets
 from typing import Annotated, Any, Literal
 
 from fastapi import Request, Response
-from pydantic import BaseModel, BeforeValidator, Field
+from pydantic import BaseModel, Field
 
-from omnitriton.client import Chunk
 from omnitriton.gateway import encoding, framing
 from omnitriton.gateway.encoding import MEDIA_TYPES, Format, Rate
 from omnitriton.gateway.errors import ApiError, bad
-from omnitriton.gateway.framing import SSE, Body, Pieces, Streamed, as_json, b64, event, merged
+from omnitriton.gateway.framing import SSE, Body, Pieces, Streamed, Voice, as_json, b64, event, merged, new_id, usage
 from omnitriton.gateway.tritons import Chunks, whole
 
 router = framing.router()
 
 NAMES = {"text_input": "input", "talker.max_tokens": "max_new_tokens"}
-TASK_TYPES = {"Base": "clone a voice", "VoiceDesign": "design a voice", "CustomVoice": "speak in a preset voice"}
-
-# OpenAI gives a voice of one's own as {"id": name}.
-Voice = Annotated[str, BeforeValidator(lambda given: given.get("id") if isinstance(given, dict) else given)]
 
 
 class Speaking(Body):
@@ -42,13 +36,14 @@ class Speaking(Body):
     response_format: Format = "mp3"
     sample_rate: Rate = 24_000
 
+    passed_over = Body.passed_over | {"initial_codec_chunk_frames"}
     neutral = {"language": ("auto", "Auto"), "speaker_embedding": ([],)}
 
     async def options(self, state: Any) -> dict[str, Any]:
         """The SDK's keywords."""
         await state.tritons.serving("speech", self.model)
-        if self.task_type and self.task_type not in _task_types(await state.tritons.status()):
-            raise bad("task_type", f"the loaded checkpoint cannot {TASK_TYPES[self.task_type]}")
+        if self.task_type and self.task_type != (loaded := _task_type(await state.tritons.status())):
+            raise bad("task_type", f"the loaded checkpoint is of the type {loaded}")
         sampling = self.pick("speed", "seed") | {"talker": {"max_tokens": self.max_new_tokens}}
         return self.pick("instructions", "language", "speaker_embedding") | {
             "voice": self.voice or self.speaker,
@@ -74,14 +69,10 @@ class Batch(BaseModel, extra="allow"):
     items: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=32)]
 
 
-def _task_types(status: dict[str, Any]) -> list[str]:
-    inputs = status["speech_inputs"]
-    return ["Base"] if "ref_audio" in inputs else ["CustomVoice"] if status["voices"] else ["VoiceDesign"]
-
-
-def usage(last: Chunk) -> dict[str, int]:
-    read, made = last.num_input_tokens, last.num_output_tokens
-    return {"input_tokens": read, "output_tokens": made, "total_tokens": read + made}
+def _task_type(status: dict[str, Any]) -> str:
+    if "ref_audio" in status["speech_inputs"]:
+        return "Base"
+    return "VoiceDesign" if status["voices"] == ["default"] else "CustomVoice"
 
 
 @router.post("/audio/speech")
@@ -113,7 +104,7 @@ async def batch(body: Batch, request: Request) -> Response:
     ends = await asyncio.gather(*(_item(merged(defaults, item), request.app.state) for item in body.items))
     results, failed = [{"index": at, **end} for at, end in enumerate(ends)], sum("error" in end for end in ends)
     counts = {"total": len(results), "succeeded": len(results) - failed, "failed": failed}
-    return as_json({"id": f"speech-batch-{secrets.token_hex(12)}", "results": results, **counts})
+    return as_json({"id": new_id("speech-batch-"), "results": results, **counts})
 
 
 async def _item(fields: dict[str, Any], state: Any) -> dict[str, Any]:

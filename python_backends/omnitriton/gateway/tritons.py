@@ -61,7 +61,7 @@ class Tritons:
 
     async def models(self) -> list[str]:
         status = await self.status()
-        return list(dict.fromkeys(name for key in ("model", "image_model") if (name := status.get(key))))
+        return list(dict.fromkeys(each["model"] for each in (status, status.get("drawing")) if each))
 
     async def check_name(self, asked: str | None) -> None:
         """OpenAI's names, and none at all, mean whichever model is loaded."""

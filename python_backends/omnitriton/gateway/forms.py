@@ -1,0 +1,28 @@
+"""Multipart bodies, read into the same models as JSON ones."""
+
+from typing import Any, get_origin
+
+from fastapi import Request
+from starlette.datastructures import UploadFile
+
+from omnitriton.gateway.framing import Shape, parse
+
+
+async def read(request: Request, shape: type[Shape]) -> Shape:
+    """A file becomes its bytes, and `name[]` is `name`. A JSON body is taken too."""
+    if request.headers.get("content-type", "").startswith("application/json"):
+        return parse(shape, await request.json())
+    lists = {name for name, field in shape.model_fields.items() if get_origin(field.annotation) is list}
+    fields: dict[str, Any] = {}
+    async with request.form(max_part_size=request.app.state.max_body_bytes) as form:
+        for key, given in form.multi_items():
+            name, value = key.removesuffix("[]"), await given.read() if isinstance(given, UploadFile) else given
+            fields[name] = [*fields.get(name, ()), value] if name in lists else value
+    return parse(shape, fields)
+
+
+def described(shape: type[Shape]) -> dict[str, Any]:
+    """For a route's `openapi_extra`."""
+    return {
+        "requestBody": {"required": True, "content": {"multipart/form-data": {"schema": shape.model_json_schema()}}}
+    }

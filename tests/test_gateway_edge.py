@@ -1,0 +1,247 @@
+"""What the gateway does for every route: errors, guards, hang-ups, faults, and several servers."""
+
+import http.server
+import json
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import httpx
+import openai
+import pytest
+import websockets
+from websockets.sync.client import connect
+
+from omnitriton.client import wire
+from support import files
+from support.gateway_fixtures import ENDLESS, data_url, gateway
+from support.servers import wait_for
+
+HI = [{"role": "user", "content": "Hi"}]
+ENDLESS_SPEECH = {"input": "Go on.", "response_format": "pcm", "sampling_parameters": {"talker": ENDLESS["talker"]}}
+ENDLESS_CHAT = {"messages": HI, "modalities": ["text", "audio"], "sampling_parameters": ENDLESS}
+PICTURE = files.picture(files.pixels(0))
+
+
+def looking_at(url):
+    return {
+        "messages": [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}}]}],
+        "max_tokens": 1,
+    }
+
+
+@pytest.mark.parametrize(
+    ("route", "body", "param"),
+    [
+        ("audio/speech", {}, "input"),
+        ("audio/speech", {"input": " "}, "input"),
+        ("audio/speech", {"input": "a", "voice": "bob", "stream_format": "sse"}, "voice"),
+        ("audio/speech", {"input": "a", "speed": 5}, "speed"),
+        ("audio/speech", {"input": "a", "response_format": "ogg"}, "response_format"),
+        ("audio/speech", {"input": "a", "max_new_tokens": 0}, "max_new_tokens"),
+        ("audio/speech", {"input": "a", "instructions": "Whisper."}, "instructions"),
+        ("audio/speech", {"input": "a", "task_type": "Base"}, "task_type"),
+        ("audio/speech", {"input": "a", "speaker_embedding": [1, 2]}, "speaker_embedding"),
+        ("audio/speech", {"input": "a", "sped": 2}, "sped"),
+        ("audio/speech", {"input": "a", "sampling_parameters": {"ref_audio": __file__}}, "sampling_parameters"),
+        ("audio/speech/batch", {"items": [{"input": "a"}] * 33}, "items"),
+        ("chat/completions", {"messages": []}, "messages"),
+        ("chat/completions", {"messages": [{"role": "pilot", "content": "a"}], "stream": True}, "messages"),
+        ("chat/completions", {"messages": [{"role": "assistant", "audio": {"id": "a"}}]}, "messages[0].audio.id"),
+        ("chat/completions", {"messages": [{"role": "user", "content": "a " * 4000}], "stream": True}, "messages"),
+        ("chat/completions", {"messages": HI, "temperature": -1, "stream": True}, "temperature"),
+        ("chat/completions", {"messages": HI, "max_completion_tokens": 0}, "max_completion_tokens"),
+        ("chat/completions", {"messages": HI, "audio": {"voice": "bob"}, "stream": True}, "audio.voice"),
+        ("chat/completions", {"messages": HI, "stop": 7}, "stop"),
+        ("chat/completions", {"messages": HI, "n": 2}, "n"),
+        ("chat/completions", {"messages": HI, "frequency_penalty": 1}, "frequency_penalty"),
+        ("chat/completions", {"messages": HI, "tool_choice": "required"}, "tool_choice"),
+        ("chat/completions", looking_at(data_url(b"\xffjunk")), "messages[0].content[0].image_url"),
+        ("images/generations", {"prompt": "a cat"}, "model"),
+    ],
+)
+def test_bad_input_is_a_400_that_names_the_field(omni_api, route, body, param):
+    with pytest.raises(openai.BadRequestError) as refusal:
+        omni_api.openai.post(f"/{route}", body=body, cast_to=httpx.Response)
+    assert (refusal.value.param, refusal.value.type) == (param, "invalid_request_error")
+    assert refusal.value.body["message"].startswith(f"{param}: ")
+
+
+def test_json_is_read_as_people_save_it_and_refused_past_its_limits(omni):
+    def post(content):
+        return api.http.post("/v1/chat/completions", content=content, headers={"content-type": "application/json"})
+
+    def nested(depth):
+        return json.dumps({"messages": HI, "max_tokens": 1})[:-1] + f',"metadata":{"[" * depth}{"]" * depth}}}'
+
+    with gateway(omni, max_body_bytes=1000) as api:
+        fits = nested(1).ljust(1000).encode()
+        assert [post(body).status_code for body in (fits, nested(199), nested(1).encode("utf-8-sig"))] == [200] * 3
+        assert [post(body).status_code for body in (fits + b" ", iter([fits, b" "]))] == [413, 413]
+        for body in (nested(201), "{", b"\xff", '{"messages": "\\ud800"}', "[]", ""):
+            assert (post(body).status_code, "JSON" in post(body).json()["error"]["message"]) == (400, True), body
+        assert api.http.get("/v1/nothing").json()["error"]["type"] == "invalid_request_error"
+
+
+def test_the_key_guards_all_but_health_and_the_page(omni):
+    with gateway(omni, api_key="sesame") as api:
+        paths = api.http.get("/openapi.json").json()["paths"]
+        guarded = [(method, path) for path in paths.keys() - {"/", "/health"} for method in paths[path]]
+        assert len(guarded) > 15
+        for method, path in [*guarded, ("get", "/openapi.json")]:
+            for key in ("", "Bearer wrong", "Bearer sesame2", "Basic sesame"):
+                assert api.http.request(method, path, headers={"Authorization": key}).status_code == 401, path
+        for path in ("/health", "/", "/playground/app.js"):
+            assert api.http.get(path, headers={"Authorization": ""}).status_code == 200
+        for path in ("realtime", "audio/speech/stream"):
+            with pytest.raises(websockets.InvalidStatus, match="401"):
+                connect(f"ws://127.0.0.1:{api.port}/v1/{path}").__enter__()
+        in_a_browser = ["realtime", "openai-insecure-api-key.sesame"]
+        with connect(f"ws://127.0.0.1:{api.port}/v1/realtime", subprotocols=in_a_browser) as session:
+            assert json.loads(session.recv(30))["type"] == "session.created"
+
+
+@contextmanager
+def media_host():
+    """It serves one picture, and `/go?URL` redirects."""
+    asked = []
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(self.headers["host"].partition(":")[0])
+            path, _, onward = self.path.partition("?")
+            self.send_response({"/go": 302, "/loop": 302, "/missing": 404}.get(path, 200))
+            self.send_header("Location", onward or path)
+            self.end_headers()
+            self.wfile.write(bytes(50_001) if path == "/huge" else PICTURE)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        yield server.server_port, asked
+        server.shutdown()
+
+
+def test_media_urls_are_fetched_only_from_allowed_hosts_and_never_from_files(omni, omni_api, cloning_api, tmp_path):
+    def look(through, url):
+        reply = through.http.post("/v1/chat/completions", json=looking_at(url)).json()
+        return reply.get("usage") or reply["error"]["message"]
+
+    (picture := tmp_path / "cat.png").write_bytes(PICTURE)
+    (clip := tmp_path / "me.wav").write_bytes(files.wav(files.chirp(2)))
+    with (
+        media_host() as (port, asked),
+        gateway(omni, allowed_media_domains=["127.0.0.1"], max_body_bytes=50_000) as api,
+    ):
+        allowed, other = f"http://127.0.0.1:{port}", f"http://localhost:{port}"
+        assert ("may not fetch" in look(omni_api, f"{allowed}/cat"), asked) == (True, [])
+        assert look(api, f"{allowed}/cat") == look(api, f"{allowed}/go?/cat") == look(api, data_url(PICTURE))
+        for url, why in {
+            f"{other}/cat": "may not fetch from 'localhost'",
+            f"{allowed}/go?{other}/cat": "may not fetch from 'localhost'",
+            f"http://127.0.0.1@localhost:{port}/cat": "may not fetch from 'localhost'",
+            f"{allowed}/go?{picture.as_uri()}": "data URL",
+            picture.as_uri(): "data URL",
+            str(picture): "data URL",
+            f"{allowed}/loop": "redirects more than",
+            f"{allowed}/missing": "answered 404",
+            f"{allowed}/huge": "too large",
+        }.items():
+            assert why in look(api, url), url
+        assert set(asked) == {"127.0.0.1"}
+    for reference in (str(clip), clip.as_uri()):
+        with pytest.raises(openai.BadRequestError, match="ref_audio"):
+            cloning_api.speak(ref_audio=reference, max_new_tokens=1)
+
+
+def test_a_request_id_is_echoed_and_passed_on_unless_it_is_unfit(omni_api, monkeypatch):
+    sent, build = [], wire.request
+    monkeypatch.setattr(wire, "request", lambda *given: sent.append(build(*given)) or sent[-1])
+    given = ["trace-1:a.b", "two words", "x" * 129]
+    body = {"messages": HI, "max_tokens": 1}
+    got = [omni_api.http.post("/v1/chat/completions", json=body, headers={"X-Request-Id": name}) for name in given]
+    names = [reply.headers["x-request-id"] for reply in got]
+    assert [names[0], names[1][:4], names[2][:4]] == [given[0], "req_", "req_"]
+    assert [message.id for message in sent if message.model_name == "chat"] == names
+
+
+@contextmanager
+def unread(api, route, body):
+    """A client that sends a request, and has little room for the answer."""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        client.connect(("127.0.0.1", api.port))
+        head = f"POST /v1/{route} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: "
+        client.sendall(f"{head}{len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
+        yield client
+
+
+@pytest.mark.parametrize(
+    ("route", "body"),
+    [
+        ("audio/speech", ENDLESS_SPEECH),
+        ("audio/speech/batch", {"items": [ENDLESS_SPEECH] * 2}),
+        ("chat/completions", ENDLESS_CHAT),
+        ("chat/completions", ENDLESS_CHAT | {"stream": True}),
+    ],
+)
+def test_a_hang_up_cancels_the_work_and_spares_a_neighbour(omni, omni_api, route, body):
+    cancelled, alone = omni_api.metric("finished_total", reason="cancelled"), omni_api.chat(max_tokens=30).choices
+    with ThreadPoolExecutor(1) as pool, unread(omni_api, route, body):
+        wait_for(lambda: omni.client.status()["stages"]["code2wav"]["streams"])
+        neighbour = pool.submit(omni_api.chat, max_tokens=30)
+    assert neighbour.result().choices == alone
+    omni.wait_until_idle()
+    assert omni_api.metric("finished_total", reason="cancelled") == cancelled + len(body.get("items", [body]))
+    assert omni_api.metric("open_streams") == 0
+
+
+def test_a_client_that_stops_reading_is_cancelled(omni):
+    with gateway(omni, stall_seconds=0.5) as api, unread(api, "audio/speech", ENDLESS_SPEECH):
+        wait_for(lambda: api.metric("finished_total", reason="cancelled") == 1, seconds=30)
+        omni.wait_until_idle()
+
+
+def test_until_it_is_warm_new_work_waits_and_open_streams_go_on(omni):
+    with gateway(omni) as api, api.http.stream("POST", "/v1/audio/speech", json=ENDLESS_SPEECH) as reply:
+        api.app.state.warm = False
+        refused = api.http.post("/v1/audio/speech", json={"input": "a"})
+        assert (api.http.get("/health").status_code, refused.status_code, refused.headers["retry-after"]) == (
+            503,
+            503,
+            "1",
+        )
+        assert len(next(reply.iter_bytes(100_000))) == 100_000
+
+
+def test_metrics_count_what_a_client_saw(omni):
+    with gateway(omni) as api:
+        pcm = api.speak(max_new_tokens=5)
+        api.chat(max_tokens=2)
+        api.http.post("/v1/audio/speech", json={"input": "a", "voice": "bob"})
+        assert api.metric("audio_seconds_total", front="speech") == pytest.approx(len(pcm) / 48_000)
+        assert [
+            api.metric(f"{name}_count") for name in ("first_audio_seconds", "first_text_seconds", "real_time_factor")
+        ] == [1] * 3
+        assert [api.metric("responses_total", route="/v1/audio/speech", status=code) for code in ("200", "400")] == [
+            1,
+            1,
+        ]
+        assert (api.metric("finished_total", reason="refused"), api.metric("server_up")) == (1, 1)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("server", ["cloning"])
+def test_schemathesis_finds_no_500(server, request, tmp_path):
+    with gateway(request.getfixturevalue(server)) as api:
+        line = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json", "--seed", "1"]
+        line += ["--checks", "not_a_server_error", "--max-examples", "50", "--request-timeout", "120"]
+        result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
+        assert result.returncode == 0, result.stdout
+        assert api.metric("responses_total", status="200") > 50
