@@ -63,10 +63,14 @@ def test_a_gap_is_a_chunk_that_comes_after_the_player_ran_dry(second_chunk, gap)
         ("grpc_stream.py", ["What is the capital of Spain?"], "Madrid", "reply.wav"),
         ("http_unary.py", ["Good morning, everyone."], "morning", "speech.wav"),
         ("sdk_async.py", [], "Tokyo", "Japan.wav"),
+        ("openai_speech.py", ["Good morning, everyone."], "morning", "speech.mp3"),
     ],
 )
-def test_examples(cascade, tmp_path, program, arguments, printed, saved):
-    line = [sys.executable, ROOT / "client" / program, *arguments, cascade.http if "http" in program else cascade.url]
+def test_examples(cascade, cascade_api, tmp_path, program, arguments, printed, saved):
+    address = {"http_unary.py": cascade.http, "openai_speech.py": f"127.0.0.1:{cascade_api.port}"}.get(
+        program, cascade.url
+    )
+    line = [sys.executable, ROOT / "client" / program, *arguments, address]
     assert printed in subprocess.run(line, cwd=tmp_path, stdout=subprocess.PIPE, text=True, check=True).stdout
     assert soundfile.info(tmp_path / saved).duration > 0.5
 

@@ -100,8 +100,9 @@ class _Compressor:
         self._container: Any = av.open(
             output, "w", codec.container, container_options=codec.options | {"flush_packets": "1"}
         )
-        self._stream: Any = self._container.add_stream(codec.name, 48_000 if kind == "opus" else rate, layout="mono")
-        self._stream.bit_rate = min(64_000, 4 * rate)
+        self._stream: Any = self._container.add_stream(
+            codec.name, 48_000 if kind == "opus" else rate, layout="mono", bit_rate=min(64_000, 4 * rate)
+        )
         self._container.start_encoding()
 
     def add(self, samples: np.ndarray, last: bool) -> None:
