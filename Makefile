@@ -4,7 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
 BIN := .venv/bin
 URL ?= localhost:8001
 
-.PHONY: install demo test test-slow soak lint perf bench
+.PHONY: install demo test test-slow test-agents test-browser soak lint perf bench
 
 install: .venv/installed
 
@@ -32,6 +32,19 @@ test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 
 test-slow: install .venv/qwen-tts/installed
 	$(BIN)/pytest -q -m slow
+
+# Pipecat and LiveKit pin their own packages, so they are kept apart.
+.venv/agents/installed: | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet 'pipecat-ai[openai]==1.15.0' livekit-agents==1.8.10 livekit-plugins-openai==1.8.9
+	touch $@
+
+test-agents: install .venv/agents/installed
+	$(BIN)/pytest -q -m clients tests/test_agents.py
+
+# Needs Chromium on PATH.
+test-browser: install
+	$(BIN)/pytest -q -m clients tests/test_playground.py
 
 soak: install
 	$(BIN)/pytest -q -s -m soak
