@@ -12,7 +12,7 @@ import transformers
 from omnitriton import families, settings
 from omnitriton.engine import memory
 from omnitriton.errors import SetupError
-from omnitriton.families.qwen3_omni import models, stages, towers
+from omnitriton.families.qwen3_omni import encoder, models, stages
 from omnitriton.layers.weights import Inventory
 from omnitriton.messages import Prompt
 from support import files
@@ -44,7 +44,7 @@ def names_on_disk(model):
 
 def test_the_loader_accounts_for_every_tensor_of_the_published_checkpoint():
     config, inventory = presets.qwen3_omni(), Inventory(torch.bfloat16)
-    towers.build_towers(inventory, config.thinker_config)
+    encoder.OmniTowers(inventory, config.thinker_config, None)
     (
         models.thinker_model(inventory, config),
         models.OmniTalkerModel(inventory, config),

@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import msgspec
 from huggingface_hub import snapshot_download
 
 from omnitriton.errors import SetupError
 
-DESCRIPTIONS = ["*.json", "*.jinja", "merges.txt", "tokenizer.model"]
+DESCRIPTIONS = ["*.json", "*.jinja", "*.yaml", "*merges.txt", "tokenizer.model"]
 
 
 @contextmanager
@@ -33,7 +34,7 @@ class Checkpoint:
         if not required and not self.has(file):
             return {}
         try:
-            return json.loads((self.folder / file).read_bytes())
+            return msgspec.convert(json.loads((self.folder / file).read_bytes()), dict)
         except (OSError, ValueError) as error:
             raise SetupError(f"{self.name} has no readable {file}: {error}") from None
 
@@ -41,12 +42,15 @@ class Checkpoint:
         return any((self.folder / file).exists() for file in files)
 
     def weight_files(self, subfolder: str = "") -> list[Path]:
-        if self.dummy:
-            return []
         index = self.json(str(Path(subfolder, "model.safetensors.index.json")), required=False)
         shards = sorted(set(index.get("weight_map", {}).values())) or ["model.safetensors"]
-        names = [str(Path(subfolder, shard)) for shard in shards]
-        folder = self._fetch(names)
+        return self.files(*(str(Path(subfolder, shard)) for shard in shards))
+
+    def files(self, *names: str) -> list[Path]:
+        """Weights by their names, fetched if need be."""
+        if self.dummy:
+            return []
+        folder = self._fetch(list(names))
         if missing := [name for name in names if not (folder / name).exists()]:
             raise SetupError(f"{self.name} lacks {missing[0]}; --load-format dummy runs without weights")
         return [folder / name for name in names]

@@ -22,8 +22,15 @@ SPEECH_INPUTS = ("instructions", "language", "ref_audio", "ref_text", "speaker_e
 class Family:
     """A stage that the family has no use for keeps the default worker, which refuses every stream."""
 
-    model_types: ClassVar[tuple[str, ...]]
+    model_types: ClassVar[tuple[str, ...]] = ()
     capabilities: Capabilities
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        try:
+            return checkpoint.json("config.json").get("model_type") in cls.model_types
+        except SetupError:  # another family may need no config.json
+            return False
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings, self.checkpoint = settings, checkpoint
@@ -39,7 +46,7 @@ class Family:
 
     def needs(self, device: "Device") -> dict[str, memory.Need]:
         """Of each stage that runs on the device."""
-        raise NotImplementedError
+        return {}
 
     def cache_bytes(self, stage: str, device: "Device") -> int:
         if device.memory is None:

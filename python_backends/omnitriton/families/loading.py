@@ -1,12 +1,17 @@
 """A checkpoint's config and weights, for the workers that run on torch."""
 
+import copy
+import dataclasses
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
+import torch
 from transformers import AutoConfig
 
 from omnitriton.engine.memory import Need
 from omnitriton.engine.model import Model
+from omnitriton.errors import SetupError
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.layers.device import Device
 from omnitriton.layers.weights import Inventory, RandomWeights, SavedWeights, Weights
@@ -21,6 +26,20 @@ def open_weights(checkpoint: Checkpoint, settings: Settings, subfolder: str = ""
     device = Device.open(settings)
     device.activate()
     return RandomWeights(device) if checkpoint.dummy else SavedWeights(device, checkpoint.weight_files(subfolder))
+
+
+def in_float32(weights: Weights) -> Weights:
+    exact = copy.copy(weights)
+    exact.device = dataclasses.replace(weights.device, dtype=torch.float32)
+    return exact
+
+
+def read_pickle(path: Path) -> dict[str, Any]:
+    """A file that `torch.save` wrote. Only tensors and plain data are read from it."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # torch's have no common base
+        raise SetupError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
 
 
 def model_need(build: Callable[[Weights], Model], device: Device) -> Need:

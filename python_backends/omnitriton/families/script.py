@@ -11,9 +11,13 @@ from omnitriton.messages import Speech, Text
 
 class Piece(NamedTuple):
     tokens: list[int]
-    weight: int
+    text: str
     speakable: bool
     ends: bool  # its passage
+
+    @property
+    def weight(self) -> int:
+        return weight(self.text)
 
 
 class Script:
@@ -53,7 +57,7 @@ class WrittenScript(Script):
         (text, ends), self.exhausted = found, self._passages.exhausted
         if not self._live and (self.progress is not None or not self.exhausted):
             self.progress = self._passages.progress
-        return Piece(self._tokenizer.plain(text), weight(text), is_speakable(text), ends)
+        return Piece(self._tokenizer.plain(text), text, is_speakable(text), ends)
 
 
 class ThoughtScript(Script):
@@ -62,15 +66,15 @@ class ThoughtScript(Script):
     continues = False
 
     def __init__(self, tokens: list[int], vocabulary: int) -> None:
-        self._pieces, self._vocabulary = deque([Piece(tokens, 0, bool(tokens), False)]), vocabulary
+        self._pieces, self._vocabulary = deque([Piece(tokens, "", bool(tokens), False)]), vocabulary
 
     def add(self, text: Text) -> None:
         if not all(0 <= token < self._vocabulary for token in text.tokens):
             raise RequestError("in", "the text has tokens that the model does not know")
-        self._pieces.append(Piece(text.tokens, weight(text.text), bool(text.tokens), False))
+        self._pieces.append(Piece(text.tokens, text.text, bool(text.tokens), False))
 
     def close(self) -> None:
-        self._pieces.append(Piece([], 0, False, True))
+        self._pieces.append(Piece([], "", False, True))
 
     def next(self) -> Piece | None:
         piece = self._pieces.popleft() if self._pieces else None

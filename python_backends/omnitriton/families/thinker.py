@@ -49,7 +49,10 @@ class ThinkerWorker(GeneratingWorker):
             raise self.refusal()
         check_fits(opening.field, len(opening.tokens), self.engine.context)
         check_prompt(opening, len(self.engine.model.table), self.engine.model.decoder.width)
-        return _Thought(self, port, opening)
+        return self.think(port, opening)
+
+    def think(self, port: Port, prompt: Prompt) -> Job:
+        return Thought(self, port, prompt)
 
 
 def check_prompt(prompt: Prompt, vocabulary: int, width: int) -> None:
@@ -66,7 +69,9 @@ def check_prompt(prompt: Prompt, vocabulary: int, width: int) -> None:
         raise RequestError(prompt.field, "the prompt's media run past its end")
 
 
-class _Thought(GeneratingJob):
+class Thought(GeneratingJob):
+    wants_states = False  # then its last sample is only drawn for the state of the token before
+
     def __init__(self, worker: ThinkerWorker, port: Port, prompt: Prompt) -> None:
         super().__init__(worker, port)
         parameters = prompt.parameters
@@ -82,7 +87,8 @@ class _Thought(GeneratingJob):
                 rows,
                 draws=draw_settings(self._sampling, parameters.seed or 0, "thinker")[None],
                 min_samples=self._sampling.min_tokens or 0,
-                max_samples=self._sampling.max_tokens or LARGEST,
+                max_samples=(self._sampling.max_tokens or LARGEST) + self.wants_states,
+                wants_states=self.wants_states,
                 history=list(prompt.tokens),
                 positions=rotary_positions(len(rows), prompt.media),
                 injections=[Injection(run.start, to_tensor(run.vectors)) for run in prompt.media],
@@ -93,12 +99,12 @@ class _Thought(GeneratingJob):
         if generation.samples == 1 and self._prompt.voice:
             self._open_talker(generation)
         if (token := sample[0]) in self._stops:
-            return self._end("stop", generation)
+            return self._end("stop", generation.samples)
         self._send(self._reply.push(token))
         if self._reply.stopped:
-            self._end("stop", generation)
+            self._end("stop", generation.samples)
         elif generation.samples == generation.max_samples:
-            self._end("length", generation)
+            self._end("length", generation.samples)
 
     def _open_talker(self, generation: Generation) -> None:
         if self.engine.model.tap is None:  # a talker that was not trained with this thinker needs only the words
@@ -112,14 +118,17 @@ class _Thought(GeneratingJob):
 
     def _send(self, text: Text) -> None:
         if self._prompt.voice and (text.text or text.tokens):
-            self.port.forward(text)
+            self._speak(text)
         if self._writes and text.text:
             self.port.reply(Text(text.text))
 
-    def _end(self, reason: Reason, generation: Generation) -> None:
+    def _speak(self, text: Text) -> None:
+        self.port.forward(text)
+
+    def _end(self, reason: Reason, tokens: int) -> None:
         rest, calls = self._reply.end()
         self._send(rest)
         if calls:
             self.port.reply(ToolCalls(json.dumps(calls)))
-        usage = len(self._prompt.tokens), generation.samples
+        usage = len(self._prompt.tokens), tokens
         self.port.finish("tool_calls" if calls and reason == "stop" else reason, usage)

@@ -25,6 +25,8 @@ class Cascade(Family):
         super().__init__(settings, checkpoint)
         if speaker and (isinstance(speaker, Cascade) or "speech_live" not in speaker.capabilities.fronts):
             raise SetupError(f"{speaker.settings.model} is not a speech model")
+        if speaker and speaker.capabilities.thinker_reads:
+            raise SetupError(f"{speaker.settings.model} speaks only for its own thinker: serve it alone")
         self.speaker = speaker or Piper(settings, checkpoint)
         self.speaker.whole = self
         self.capabilities = replace(

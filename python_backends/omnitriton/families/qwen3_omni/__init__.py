@@ -37,7 +37,7 @@ class Qwen3Omni(Family):
         return needs(read_config(self.checkpoint), self.settings, device)
 
     def encoder(self) -> Worker:
-        from omnitriton.families.qwen3_omni.stages import encoder
+        from omnitriton.families.qwen3_omni.encoder import encoder
 
         return encoder(self)
 

@@ -1,93 +1,31 @@
-"""Qwen3-Omni's encoder stage: the chat template, with each placeholder grown into its file's vectors."""
-
-import hashlib
-from itertools import takewhile
-from typing import Any
+"""Qwen3-Omni's encoder stage."""
 
 import numpy as np
 import torch
-from PIL import Image
+from torch import Tensor
+from transformers.models.qwen3_omni_moe import modeling_qwen3_omni_moe as modeling
 
-from omnitriton import media
-from omnitriton.errors import RequestError
-from omnitriton.families.arrays import to_array
-from omnitriton.families.chat_format import ChatFormat
-from omnitriton.families.encoder import EncoderWorker, attachments
 from omnitriton.families.family import Family
-from omnitriton.families.generating import check_fits
-from omnitriton.families.qwen3_omni.towers import RATE, Piece, Towers, interleave
-from omnitriton.layers.weights import Weights
-from omnitriton.messages import Attachment, Chat, Media, Prompt, Transcription, Turn
-from omnitriton.parameters import Parameters
-from omnitriton.worker import Port
+from omnitriton.families.loading import open_weights, read_config
+from omnitriton.families.media_encoder import MediaEncoder
+from omnitriton.families.qwen3_omni.processor import PROCESSORS
+from omnitriton.families.towers import Towers
+from omnitriton.worker import Worker
 
 
-class OmniEncoder(EncoderWorker):
-    def __init__(self, family: Family, config: Any, weights: Weights, processor: Any) -> None:
-        super().__init__(family, weights.device)
-        thinker = config.thinker_config
-        self._format = ChatFormat(processor.tokenizer, processor.chat_template)
-        self._towers = Towers(weights, thinker, processor)
-        self._placeholders = {thinker.audio_token_id, thinker.image_token_id, thinker.video_token_id}
-        self._sound_marks = self._format.markup(processor.audio_bos_token + processor.audio_eos_token)
-        self._context = min(thinker.text_config.max_position_embeddings, family.settings.max_model_len)
-        self._slow_lane.submit(self._warm_up).result()
+class OmniTowers(Towers):
+    kinds = modeling.Qwen3OmniMoeAudioEncoder, modeling.Qwen3OmniMoeVisionEncoder
 
-    def transcribe(self, port: Port, request: Transcription) -> None:
-        task = f"Transcribe the {request.language + ' ' if request.language else ''}audio into text."
-        self.chat(port, Chat([Turn("user", [request.audio, task])], "audio", request.parameters), None)
+    def spectrogram(self, samples: np.ndarray) -> tuple[Tensor, int]:
+        inputs = self.processor(text=self.processor.audio_token, audio=[samples], return_tensors="pt")
+        length = int(inputs["feature_attention_mask"].sum())
+        return inputs["input_features"][0, :, :length], inputs["input_ids"].shape[1]
 
-    def chat(self, port: Port, chat: Chat, voice: str | None) -> None:
-        files, written = attachments(chat), self._format.prompt(chat)
-        if sum(token in self._placeholders for token in written) != len(files):
-            raise RequestError(chat.field, "the model's chat template did not give each file a place")
-        tokens: list[int] = []
-        placed: list[tuple[int, Attachment, Piece]] = []
-        for token in written:
-            if token not in self._placeholders:
-                tokens.append(token)
-                continue
-            file = files[len(placed)]
-            piece = self._measure(file, chat.parameters.use_audio_in_video)
-            before, after = (self._sound_marks[:1], self._sound_marks[1:]) if _is_mixed(piece) else ([], [])
-            placed.append((len(tokens) + len(before), file, piece))
-            tokens += before + piece.tokens + after
-            check_fits(file.field, len(tokens), self._context)
-        check_fits(chat.field, len(tokens), self._context)
-        digest, runs = hashlib.blake2b(digest_size=7), []
-        for start, file, piece in placed:
-            if port.closed:
-                return
-            digest.update(np.array(tokens[: start + len(piece.tokens)]).tobytes() + file.data)
-            runs.append(_encode(start, int.from_bytes(digest.digest(), "big"), piece))
-        port.forward(Prompt(tokens, chat.field, chat.parameters, runs, voice, bool(chat.tools)))
-        port.finish()
-
-    def _measure(self, file: Attachment, with_sound: bool) -> Piece:
-        if file.kind == "audio":
-            return self._towers.sound(media.read_audio(file, RATE))
-        content = media.read_image(file) if file.kind == "image" else media.read_video(file)
-        try:
-            piece = self._towers.video(content) if isinstance(content, media.Video) else self._towers.picture(content)
-        except ValueError as error:  # such as a shape too thin to cut into patches
-            raise RequestError(file.field, str(error)) from None
-        if file.kind == "video" and with_sound and len(samples := media.read_soundtrack(file, RATE)):
-            return interleave(piece, self._towers.sound(samples))
-        return piece
-
-    def _warm_up(self) -> None:
-        with torch.inference_mode():
-            self._towers.sound(np.zeros(2 * RATE, np.float32)).encode()
-            self._towers.picture(Image.new("RGB", (256, 256))).encode()
-        self._format.prompt(Chat([Turn("user", ["Hello"])], "", Parameters()))
+    def order(self, seen: Tensor, heard: Tensor) -> Tensor:
+        """In order of time, patches first on a tie."""
+        return torch.cat([seen, heard]).argsort(stable=True)
 
 
-def _is_mixed(piece: Piece) -> bool:
-    return len(set(piece.tokens)) > 1
-
-
-def _encode(start: int, mark: int, piece: Piece) -> Media:
-    # After a video with sound, transformers counts on from whichever of the two ends last, and ignores the other.
-    tail = sum(1 for _ in takewhile(lambda token: token == piece.tokens[-1], reversed(piece.tokens)))
-    extent = float(piece.offsets[-tail:].max()) + 1
-    return Media(start, mark, to_array(piece.encode()), to_array(piece.offsets), extent, _is_mixed(piece))
+def encoder(family: Family) -> Worker:
+    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
+    return MediaEncoder(family, OmniTowers(weights, config.thinker_config, PROCESSORS.read(family.checkpoint, config)))

@@ -9,7 +9,7 @@ from omnitriton.families.code2wav import CodecWorker, codec_need, codec_slots
 from omnitriton.families.family import Family
 from omnitriton.families.loading import model_need, open_weights, read_config
 from omnitriton.families.qwen3_omni.models import Code2Wav, OmniTalkerModel, thinker_model
-from omnitriton.families.qwen3_omni.processor import read_omni_tokenizer, read_processor
+from omnitriton.families.qwen3_omni.processor import PROCESSORS
 from omnitriton.families.qwen3_omni.talker import OmniTalker
 from omnitriton.families.thinker import ThinkerWorker, default_sampling
 from omnitriton.layers.device import Device
@@ -20,13 +20,6 @@ TOWER_WEIGHTS = 1_300_000_000  # the audio and vision encoders' parameters, roun
 TOWER_ACTIVATIONS = memory.GIB
 
 
-def encoder(family: Family) -> Worker:
-    from omnitriton.families.qwen3_omni.encoder import OmniEncoder  # only this stage needs transformers' models
-
-    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
-    return OmniEncoder(family, config, weights, read_processor(family.checkpoint, config))
-
-
 def thinker(family: Family) -> Worker:
     config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
     cache, context = (
@@ -35,7 +28,7 @@ def thinker(family: Family) -> Worker:
     )
     engine = Engine(thinker_model(weights, config), family.settings, context, cache)
     return ThinkerWorker(
-        engine, read_omni_tokenizer(family.checkpoint, config), default_sampling(family.checkpoint, 8192)
+        engine, PROCESSORS.read_tokenizer(family.checkpoint, config), default_sampling(family.checkpoint, 8192)
     )
 
 
@@ -43,7 +36,7 @@ def talker(family: Family) -> Worker:
     config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
     cache, model = family.cache_bytes("talker", weights.device), OmniTalkerModel(weights, config)
     engine = Engine(model, family.settings, config.talker_config.text_config.max_position_embeddings, cache)
-    return OmniTalker(family, engine, model, config, ChatFormat(read_omni_tokenizer(family.checkpoint, config)))
+    return OmniTalker(family, engine, model, config, ChatFormat(PROCESSORS.read_tokenizer(family.checkpoint, config)))
 
 
 def code2wav(family: Family) -> Worker:

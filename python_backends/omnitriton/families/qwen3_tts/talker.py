@@ -1,17 +1,14 @@
 """Qwen3-TTS's talker stage: it checks a request, and works out who is to speak."""
 
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING
 
-import msgspec
-import torch
 from torch import Tensor
 
-from omnitriton import media
 from omnitriton.engine.engine import Engine
 from omnitriton.errors import RequestError
 from omnitriton.families.chat_format import ChatFormat
+from omnitriton.families.clips import ClipLane, named_voice, read_embedding
 from omnitriton.families.generating import check_fits
 from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.families.qwen3_tts.casting import Example, Role, TTSCasting
@@ -20,13 +17,11 @@ from omnitriton.families.talker import Manner, TalkerWorker, Utterance
 from omnitriton.families.talker_model import TalkerModel
 from omnitriton.messages import Open, Speech
 from omnitriton.parameters import Sampling
-from omnitriton.voice_store import Clip
 from omnitriton.worker import Job, Port
 
 if TYPE_CHECKING:
-    from omnitriton.families.qwen3_tts.cloning import Cloner
+    from omnitriton.families.qwen3_tts.cloning import Cloner, Reference
 
-Embedding = list[Annotated[float, msgspec.Meta(ge=-1e4, le=1e4)]]
 LANGUAGE_CODES = {"zh": "chinese", "en": "english", "de": "german", "it": "italian", "pt": "portuguese"}
 LANGUAGE_CODES |= {"es": "spanish", "ja": "japanese", "ko": "korean", "fr": "french", "ru": "russian"}
 
@@ -45,64 +40,45 @@ def read_manner(family: Qwen3TTS) -> Manner:
 
 
 class TTSTalker(TalkerWorker[TalkerModel]):
-    """Clips are read and encoded on a second thread, so that no stream's step waits for them."""
-
     def __init__(
         self, family: Qwen3TTS, engine: Engine, model: TalkerModel, text: ChatFormat, cloner: "Cloner | None"
     ) -> None:
         super().__init__(engine, model, read_manner(family))
-        self._family, self._talker, self._format, self._cloner = family, family.config.talker_config, text, cloner
+        self._family, self._talker, self._format = family, family.config.talker_config, text
         self._padding, self._assistant = model.words[self.manner.padding].cpu(), text.markup("<|im_start|>assistant\n")
-        self._slow_lane = ThreadPoolExecutor(1, "clips", model.device.step_aside)
-        if cloner:
-            self._slow_lane.submit(cloner, torch.rand(48_000).numpy().tobytes()).result()
+        self._clips = ClipLane(cloner, family.voices.store, model.device) if cloner else None
 
     def open(self, port: Port, opening: Open) -> Job:
         if not isinstance(opening, Speech):
             raise self.refusal()
         self._family.check_speech(opening)
-        if opening.ref_text and not opening.ref_audio:
-            raise RequestError("ref_text", "it is the transcript of ref_audio, which is missing")
-        if opening.ref_audio and opening.speaker_embedding:
-            raise RequestError("speaker_embedding", "send either this or ref_audio, not both")
-        inline = opening.ref_audio or opening.speaker_embedding  # which wins over a name sent beside it
-        voice = "" if inline else self._family.voices.resolve(opening.voice)
+        voice, from_clip = named_voice(opening, self._family.voices)
         role = Role(
             self._header(opening.instructions),
             self._language(opening.language, voice),
             self._talker.speakers.get(voice),
         )
-        from_clip = bool(opening.ref_audio or (voice and voice not in self._family.voices.presets))
         # An example's frames each need a token of text before the talker can start, or else the passage's end.
         script = WrittenScript(opening, self._format, brisk=from_clip)
         utterance = Utterance(self, port, script, opening.parameters, "text_input")
-        if from_clip:
-            self._slow_lane.submit(self._clone, utterance, opening, voice, role)
+        if from_clip and self._clips:
+            self._clips.cast(utterance, opening, voice, partial(self._clone, opening, role))
         else:
             if opening.speaker_embedding:
-                role = role._replace(speaker=self._speaker_input(self._embedding(opening.speaker_embedding)))
+                embedding = read_embedding(opening.speaker_embedding, len(self._padding))
+                role = role._replace(speaker=self._speaker_input(embedding))
             utterance.cast(self._casting(opening, role))
         return utterance
 
     def counters(self) -> dict[str, int]:
-        return super().counters() | ({"clips_encoded": self._cloner.encoded - 1} if self._cloner else {})
+        return super().counters() | ({"clips_encoded": self._clips.encoded} if self._clips else {})
 
     def _casting(self, speech: Speech, role: Role) -> TTSCasting:
-        return TTSCasting(self.model, self._family.config, role, streaming=speech.live or self._cloner is not None)
+        return TTSCasting(self.model, self._family.config, role, streaming=speech.live or self._clips is not None)
 
-    def _clone(self, utterance: Utterance, speech: Speech, voice: str, role: Role) -> None:
-        assert self._cloner
-        if utterance.port.closed:
-            return
-        with utterance.port.guard():
-            store = self._family.voices.store
-            clip = (
-                Clip(media.read_reference(speech.ref_audio), speech.ref_text) if speech.ref_audio else store.load(voice)
-            )
-            reference = self._cloner(clip.samples)
-            example = Example(self._tokens("ref_text", clip.text), reference.codes) if clip.text else None
-            role = role._replace(speaker=self._speaker_input(reference.embedding), example=example)
-            utterance.port.defer(partial(utterance.cast, self._casting(speech, role)))
+    def _clone(self, speech: Speech, role: Role, reference: "Reference", transcript: str) -> TTSCasting:
+        example = Example(self._tokens("ref_text", transcript), reference.codes) if transcript else None
+        return self._casting(speech, role._replace(speaker=self._speaker_input(reference.embedding), example=example))
 
     def _tokens(self, field: str, text: str) -> list[int]:
         check_fits(field, len(tokens := self._format.plain(text[:100_000])), self.engine.context // 2)
@@ -124,15 +100,6 @@ class TTSTalker(TalkerWorker[TalkerModel]):
         dialect = (self._talker.spk_is_dialect or {}).get(voice)
         spoken = dialect if isinstance(dialect, str) and language in ("auto", "chinese") else language
         return (self._talker.codec_language_id or {}).get(spoken)
-
-    def _embedding(self, text: str) -> Tensor:
-        try:
-            numbers = msgspec.json.decode(text, type=Embedding)
-        except msgspec.DecodeError as error:
-            raise RequestError("speaker_embedding", f"expected a JSON list of numbers: {error}") from None
-        if len(numbers) != len(self._padding):
-            raise RequestError("speaker_embedding", f"expected {len(self._padding)} numbers, not {len(numbers)}")
-        return torch.tensor(numbers)
 
     def _speaker_input(self, embedding: Tensor) -> Tensor:
         return self._padding + embedding.to(self._padding.dtype)
