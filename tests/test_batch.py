@@ -21,9 +21,16 @@ def children():
 def test_results_come_in_order_and_bad_prompts_fail_alone(omni, tiny, tmp_path, capsys):
     picture, sound, before = files.pixels(0), files.chirp(1), children()
     media = {"image": Image.fromarray(picture), "audio": (sound, 16_000)}
-    bad = ["", {"prompt": "a", "multi_modal_data": {"audio": tmp_path / "absent.wav"}}, {"prompt": "a", "colour": 1}, None]
+    bad = [
+        "",
+        {"prompt": "a", "multi_modal_data": {"audio": tmp_path / "absent.wav"}},
+        {"prompt": "a", "colour": 1},
+        None,
+    ]
     with Omni(model=tiny, max_model_len=4096) as batch:
-        first, *failed, seeing, last = batch.generate(["one", *bad, {"prompt": "two", "multi_modal_data": media}, "six"], STAGES)
+        first, *failed, seeing, last = batch.generate(
+            ["one", *bad, {"prompt": "two", "multi_modal_data": media}, "six"], STAGES
+        )
     assert children() <= before
     assert "100%" in capsys.readouterr().err
     as_files = {"image": files.picture(picture), "audio": files.wav(sound)}

@@ -79,6 +79,15 @@ def test_each_field_changes_the_reply(omni_api):
         assert (text, audio != plain[1]) == (plain[0], True), change
 
 
+def test_temperature_zero_reaches_the_thinker_only(omni_api):
+    def speech(talker):
+        parameters = {"ignore_eos": True, "talker": {"min_tokens": 5, "max_tokens": 5, **talker}}
+        reply = omni_api.chat(max_tokens=4, temperature=0, **SPOKEN, extra_body={"sampling_parameters": parameters})
+        return reply.choices[0].message.audio.data
+
+    assert speech({}) == speech({"temperature": 0.9}) != speech({"temperature": 0})
+
+
 def test_a_reply_that_stops_before_its_first_word_still_ends(omni_api):
     first = omni_api.chat(max_tokens=1).choices[0].message.content
     [choice] = omni_api.chat(stop=first, **SPOKEN).choices

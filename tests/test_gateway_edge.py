@@ -7,8 +7,9 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import openai
@@ -17,8 +18,9 @@ import websockets
 from websockets.sync.client import connect
 
 from omnitriton.client import wire
+from omnitriton.gateway import fleet
 from support import files
-from support.gateway_fixtures import ENDLESS, data_url, gateway
+from support.gateway_fixtures import ENDLESS, Talk, data_url, gateway
 from support.servers import wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -203,9 +205,60 @@ def test_a_hang_up_cancels_the_work_and_spares_a_neighbour(omni, omni_api, route
 
 
 def test_a_client_that_stops_reading_is_cancelled(omni):
-    with gateway(omni, stall_seconds=0.5) as api, unread(api, "audio/speech", ENDLESS_SPEECH):
+    with gateway(omni, stall_seconds=0.5, send_buffer=4096) as api, unread(api, "audio/speech", ENDLESS_SPEECH):
         wait_for(lambda: api.metric("finished_total", reason="cancelled") == 1, seconds=30)
         omni.wait_until_idle()
+
+
+def test_a_client_that_falls_far_behind_is_cancelled_and_its_body_is_left_unfinished(omni):
+    with (
+        gateway(omni, max_body_bytes=20_000, send_buffer=4096) as api,
+        unread(api, "audio/speech", ENDLESS_SPEECH) as client,
+    ):
+        wait_for(lambda: api.metric("finished_total", reason="cancelled") == 1, seconds=50)
+        omni.wait_until_idle()
+        received = client.makefile("rb").read()
+        assert (received[:12], received.endswith(b"\r\n0\r\n\r\n")) == (b"HTTP/1.1 200", False)
+
+
+def test_stopping_lets_a_realtime_reply_finish(omni):
+    long = {"ignore_eos": True, "max_tokens": 300}
+    with ExitStack() as session:
+        with gateway(omni, grace=60) as api:
+            talk = session.enter_context(Talk.open(api, sampling_parameters=long, output_modalities=["text"]))
+            talk.write("Go on.")
+            talk.send("response.create")
+            talk.until("response.output_text.delta")
+        assert talk.until("response.done").response.usage.output_tokens == 300
+
+
+def test_a_name_stands_for_its_addresses_and_one_that_goes_finishes_its_streams(omni, cloning, monkeypatch):
+    async def resolve(_):
+        return addresses
+
+    with gateway(SimpleNamespace(url=f"dns+localhost:{omni.port + 1}")) as api:
+        wait_for(lambda: api.metric("server_up", server=omni.url))
+        with api.http.stream("POST", "/v1/audio/speech", json=ENDLESS_SPEECH) as reply:
+            addresses = [cloning.url]
+            monkeypatch.setattr(fleet, "_resolve", resolve)
+            wait_for(lambda: api.metric("server_up", server=cloning.url))
+            assert api.speak(ref_audio=data_url(files.wav(files.chirp(2))), max_new_tokens=1)
+            assert (len(next(reply.iter_bytes(100_000))), api.metric("open_streams", server=omni.url)) == (100_000, 1)
+        wait_for(lambda: omni.url not in api.http.get("/metrics").text)
+        addresses = []
+        wait_for(lambda: api.http.get("/health").status_code == 503)
+        assert "no server" in api.http.post("/v1/audio/speech", json={"input": "a"}).json()["error"]["message"]
+
+
+def test_load_from_other_clients_counts(omni, cascade):
+    elsewhere = omni.client.speak("Go on.", talker=ENDLESS["talker"])
+    wait_for(lambda: omni.client.status()["stages"]["talker"]["streams"])
+    with gateway(omni, cascade) as api:
+        wait_for(lambda: api.metric("server_up") == 2)
+        assert [api.speak("Hi.", seed=1) for _ in range(2)] == [
+            cascade.client.speak("Hi.", seed=1).result().audio.tobytes()
+        ] * 2
+    elsewhere.cancel()
 
 
 def test_until_it_is_warm_new_work_waits_and_open_streams_go_on(omni):

@@ -89,6 +89,12 @@ def test_events_carry_the_same_audio_and_show_a_cut(cloning_api, asking):
     assert cloning_api.metric("finished_total", front="speech", reason="length") == cut + 2
 
 
+@pytest.mark.parametrize("frames", [1, 2, 3, 4, 9])
+def test_no_length_loses_or_repeats_its_last_chunk(cloning_api, frames):
+    exactly = {"seed": 1, "sampling_parameters": {"talker": {"min_tokens": frames}}, "max_new_tokens": frames}
+    assert len(samples(cloning_api.speak(**exactly, sample_rate=16_000))) == frames * 1280
+
+
 def test_a_batch_reports_each_item(cascade_api, spoken):
     items = [{"input": TEXT}, {"input": "Hi.", "voice": "bob"}, {}, {"input": TEXT, "response_format": "pcm"}]
     reply = cascade_api.http.post("/v1/audio/speech/batch", json={"items": items, "seed": 1}).json()

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import socket
 from contextlib import contextmanager
 
 import httpx
@@ -105,10 +106,12 @@ class Talk:
 
 
 @contextmanager
-def gateway(*servers, stall_seconds=60, **options):
+def gateway(*servers, stall_seconds=60, grace=1, send_buffer=None, **options):
     app = create_app([server.url for server in servers], **options)
     app.state.warm = True
-    with listen("127.0.0.1", 0) as listener, run_gateway(app, listener, 1, stall_seconds):
+    with listen("127.0.0.1", 0) as listener, run_gateway(app, listener, grace, stall_seconds):
+        if send_buffer:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, send_buffer)
         running = Gateway(app, listener.getsockname()[1], options.get("api_key", "none"))
         with running.openai, running.http:
             yield running

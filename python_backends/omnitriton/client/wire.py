@@ -22,6 +22,9 @@ CHANNEL_OPTIONS = [
     ("grpc.max_receive_message_length", -1),
     ("grpc.initial_reconnect_backoff_ms", 100),
     ("grpc.max_reconnect_backoff_ms", 1000),  # the default leaves a restarted server unused for up to two minutes
+    # Triton allows a ping every five minutes. The timeout also covers any data that a lost machine never acknowledges.
+    ("grpc.keepalive_time_ms", 600_000),
+    ("grpc.keepalive_timeout_ms", 20_000),
 ]
 
 File = bytes | str | os.PathLike[str]  # its content, or its path

@@ -1,7 +1,8 @@
 """The gateway, put together."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -14,10 +15,11 @@ from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from omnitriton import __version__
-from omnitriton.gateway import chat, errors, images, live, realtime, speech, transcription, videos, voices
+from omnitriton.gateway import chat, encoding, errors, images, live, realtime, speech, transcription, videos, voices
 from omnitriton.gateway.edge import Edge
 from omnitriton.gateway.fetching import Fetcher
 from omnitriton.gateway.metrics import Metrics
+from omnitriton.gateway.realtime import listening
 from omnitriton.gateway.tritons import Tritons
 
 MAX_BODY_BYTES = 128 * 2**20
@@ -39,9 +41,7 @@ def create_app(
     """Whoever runs Triton sets `app.state.warm`. While it is false, open streams go on and new ones get a 503."""
     metrics = Metrics()
     tritons = Tritons([triton_urls] if isinstance(triton_urls, str) else triton_urls, prefix, metrics)
-    app = FastAPI(
-        title="omnitriton", version=__version__, lifespan=lambda _: tritons.connected(), docs_url=None, redoc_url=None
-    )
+    app = FastAPI(title="omnitriton", version=__version__, lifespan=_running, docs_url=None, redoc_url=None)
     app.state.warm, app.state.started = False, int(time.time())
     app.state.tritons, app.state.metrics, app.state.max_body_bytes = tritons, metrics, max_body_bytes
     app.state.fetcher = partial(Fetcher, allowed_media_domains, max_body_bytes)
@@ -56,6 +56,15 @@ def create_app(
     return app
 
 
+@asynccontextmanager
+async def _running(app: FastAPI) -> AsyncIterator[None]:
+    for load in (encoding.load_codecs, listening.load_model):  # so that no request waits for them
+        with suppress(ImportError):
+            load()
+    async with app.state.tritons.fleet.connected():
+        yield
+
+
 @router.get("/")
 async def playground() -> FileResponse:
     return FileResponse(PAGE / "index.html", headers={"content-security-policy": OWN_FILES_ONLY})
@@ -65,7 +74,7 @@ async def playground() -> FileResponse:
 async def health(request: Request) -> JSONResponse:
     """200 only when a server's stages are all warm and alive."""
     state = request.app.state
-    if error := await state.tritons.trouble() if state.warm else "the server is starting or stopping":
+    if error := await state.tritons.fleet.trouble() if state.warm else "the server is starting or stopping":
         return JSONResponse({"healthy": False, "error": error}, 503)
     return JSONResponse({"healthy": True})
 

@@ -11,7 +11,8 @@ from omnitriton.client.stages import from_stages
 from omnitriton.gateway import encoding, framing
 from omnitriton.gateway.errors import bad
 from omnitriton.gateway.fetching import Fetcher
-from omnitriton.gateway.framing import SSE, Body, Fields, Pieces, Streamed, Voice, as_json, b64, event, merged, new_id
+from omnitriton.gateway.framing import SSE, Body, Fields, Pieces, Voice, as_json, b64, event, merged, new_id
+from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.tritons import Chunks, whole
 
 router = framing.router()

@@ -68,6 +68,10 @@ async def file(samples: np.ndarray, kind: str, rate: int = SAMPLE_RATE) -> bytes
     return await asyncio.to_thread(write)
 
 
+def load_codecs() -> None:
+    _Compressor("mp3", SAMPLE_RATE, _Pipe()).add(np.zeros(1, np.int16), last=True)
+
+
 def wav(pcm: bytes, rate: int) -> bytes:
     return _wav_header(rate, len(pcm)) + pcm
 

@@ -1,22 +1,17 @@
-"""How requests are read and streams are written, for all routes."""
+"""How requests are read and events are written, for all routes."""
 
 import base64
-import logging
 import secrets
 from collections.abc import AsyncGenerator, Callable, Coroutine
-from contextlib import aclosing
 from typing import Annotated, Any, ClassVar, TypeVar
 
 import pydantic_core
 from fastapi import APIRouter, Request, Response
 from fastapi.routing import APIRoute
 from pydantic import BaseModel, BeforeValidator, ValidationError, model_validator
-from starlette.types import Receive, Scope, Send
 
-from omnitriton.client import Chunk, wire
-from omnitriton.gateway.errors import ApiError, bad, from_validation
-
-logger = logging.getLogger(__name__)
+from omnitriton.client import Chunk
+from omnitriton.gateway.errors import bad, from_validation
 
 SSE = "text/event-stream"
 Pieces = AsyncGenerator[bytes, None]
@@ -117,29 +112,3 @@ def usage(last: Chunk) -> dict[str, Any]:
 
 def as_json(data: dict[str, Any]) -> Response:
     return Response(pydantic_core.to_json(data), media_type="application/json")
-
-
-class Streamed(Response):
-    """The status waits for the first piece, so a refusal is a 4xx. A later failure leaves the body unfinished."""
-
-    def __init__(self, pieces: Pieces, media_type: str) -> None:
-        self._pieces, self.media_type, self.status_code, self.background = pieces, media_type, 200, None
-        self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        async def write(piece: bytes, more: bool = True) -> None:
-            await send({"type": "http.response.body", "body": piece, "more_body": more})
-
-        async with aclosing(self._pieces):
-            first = await anext(self._pieces, b"")
-            await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
-            await write(first)
-            try:
-                async for piece in self._pieces:
-                    await write(piece)
-            except ApiError as error:
-                logger.error("request %s failed in mid-stream: %s", wire.REQUEST_ID.get(), error.detail)
-                if self.media_type == SSE:
-                    await write(event({"type": "error", "error": error.error}))
-            else:
-                await write(b"", more=False)

@@ -13,7 +13,8 @@ from pydantic import BeforeValidator, Field
 from omnitriton.client import Chunk
 from omnitriton.gateway import forms, framing
 from omnitriton.gateway.errors import bad
-from omnitriton.gateway.framing import SSE, Body, Pieces, Streamed, as_json, b64, event, merged, usage
+from omnitriton.gateway.framing import SSE, Body, Pieces, as_json, b64, event, merged, usage
+from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.tritons import Chunks, whole
 
 router = framing.router()
@@ -65,6 +66,7 @@ class Drawing(Body):
 
 class Generation(Drawing):
     n: int | None = None
+    bot_task: str | None = None
     response_format: Literal["b64_json"] = "b64_json"
     output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
     output_compression: Annotated[int, Field(ge=0, le=100)] = 100
@@ -105,31 +107,35 @@ async def edit(request: Request) -> Response:
 
 async def _draw(body: Generation, state: Any, kind: str, **files: Any) -> Response:
     await state.tritons.serving("image", body.model)
-    options = files | {"sampling_parameters": body.sampling("n")}
+    options = files | {"sampling_parameters": body.sampling("n", "bot_task")}
     chunks = state.tritons.stream("image", lambda client: client.draw(body.prompt, **options), body.names)
     if body.stream:
         return Streamed(_events(chunks, body, kind), SSE)
     pictures, about = await asyncio.to_thread(_result, await whole(chunks), body)
-    return as_json({"created": int(time.time()), "data": [{"b64_json": picture} for picture in pictures], **about})
+    return as_json({"created": int(time.time()), "data": pictures, **about})
 
 
 async def _events(chunks: Chunks, body: Generation, kind: str) -> Pieces:
     """Progress goes in comments, which OpenAI's clients pass over."""
+    seen = []
     async for chunk in chunks:
+        seen.append(chunk)
         if not chunk.images:
             yield f": progress {chunk.progress or 0:.3f}\n\n".encode()
             continue
-        pictures, about = await asyncio.to_thread(_result, chunk, body)
+        pictures, about = await asyncio.to_thread(_result, Chunk.join(seen), body)
         about |= {"type": f"{kind}.completed", "created_at": int(time.time()), "quality": "auto"}
         for picture in pictures:
-            yield event({"b64_json": picture, **about})
+            yield event(picture | about)
 
 
-def _result(last: Chunk, body: Generation) -> tuple[list[str], dict[str, Any]]:
+def _result(last: Chunk, body: Generation) -> tuple[list[dict[str, str]], dict[str, Any]]:
     width, height = Image.open(io.BytesIO(last.images[0])).size
     counts = usage(last) | {"input_tokens_details": {"text_tokens": last.num_input_tokens, "image_tokens": 0}}
     about = {"size": f"{width}x{height}", "output_format": body.format, "background": "opaque", "usage": counts}
-    return [b64(_converted(png, body)) for png in last.images], about | {"finish_reason": last.finish_reason}
+    revised = {"revised_prompt": last.text} if last.text else {}
+    pictures = [{"b64_json": b64(_converted(png, body)), **revised} for png in last.images]
+    return pictures, about | {"finish_reason": last.finish_reason}
 
 
 def _converted(png: bytes, body: Generation) -> bytes:

@@ -24,6 +24,11 @@ class Metrics:
         ours["labelnames"] = ["front", "reason"]
         self._finished = Counter("finished", "Streams that ended, by reason", **ours)
 
+    def forget(self, server: str) -> None:
+        for gauge in (self.open, self.up):
+            gauge.labels(server)  # older releases cannot remove what was never set
+            gauge.remove(server)
+
     def record(self, front: str, timing: Timing, reason: str) -> None:
         """Once for each stream, at its end, so that a chunk costs nothing here."""
         self._finished.labels(front, reason).inc()

@@ -1,7 +1,9 @@
 """Runs the gateway on a listening socket, in a thread of its own."""
 
+import math
 import socket
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,7 +13,7 @@ from fastapi import FastAPI
 
 @contextmanager
 def run_gateway(app: FastAPI, listener: socket.socket, grace: float = 5, stall_seconds: float = 60) -> Iterator[None]:
-    """Leaving the block closes the port and the WebSockets, and gives open responses `grace` seconds to end."""
+    """Leaving the block fails `/health`, refuses new work, and gives open streams `grace` seconds to end."""
     # Connections inherit these. Without the first, which asyncio sets only on its own sockets, audio waits for an ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     # The kernel drops a client that takes nothing for this long, which the routes see as a hang-up.
@@ -20,8 +22,9 @@ def run_gateway(app: FastAPI, listener: socket.socket, grace: float = 5, stall_s
         app,
         log_level="warning",
         access_log=False,
+        proxy_headers=False,
+        server_header=False,
         timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
-        timeout_graceful_shutdown=grace,  # type: ignore[arg-type]
         ws_max_size=app.state.max_body_bytes,
         ws_per_message_deflate=False,  # audio hardly shrinks, and deflating it holds up every stream
     )
@@ -31,5 +34,9 @@ def run_gateway(app: FastAPI, listener: socket.socket, grace: float = 5, stall_s
     try:
         yield
     finally:
+        app.state.warm, deadline = False, time.monotonic() + grace
+        while app.state.tritons.streams and time.monotonic() < deadline:  # uvicorn would close a WebSocket at once
+            time.sleep(0.05)
+        config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)
         server.should_exit = True
         thread.join()

@@ -9,7 +9,8 @@ from pydantic import BaseModel, Field
 from omnitriton.gateway import encoding, framing
 from omnitriton.gateway.encoding import MEDIA_TYPES, Format, Rate
 from omnitriton.gateway.errors import ApiError, bad
-from omnitriton.gateway.framing import SSE, Body, Pieces, Streamed, Voice, as_json, b64, event, merged, new_id, usage
+from omnitriton.gateway.framing import SSE, Body, Pieces, Voice, as_json, b64, event, merged, new_id, usage
+from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.tritons import Chunks, whole
 
 router = framing.router()

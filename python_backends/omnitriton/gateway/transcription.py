@@ -10,7 +10,8 @@ from omnitriton import media
 from omnitriton.client import Chunk
 from omnitriton.gateway import forms, framing
 from omnitriton.gateway.errors import bad
-from omnitriton.gateway.framing import SSE, Body, Pieces, Streamed, as_json, event, usage
+from omnitriton.gateway.framing import SSE, Body, Pieces, as_json, event, usage
+from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.tritons import Chunks, whole
 from omnitriton.messages import Attachment
 

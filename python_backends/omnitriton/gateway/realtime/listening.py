@@ -28,7 +28,7 @@ class Stopped(NamedTuple):
 
 
 @cache
-def _model() -> Any:
+def load_model() -> Any:
     import onnxruntime
 
     options = onnxruntime.SessionOptions()
@@ -96,7 +96,7 @@ class Listener:
         samples = np.frombuffer(window, np.int16).astype(np.float32) / 32768
         heard = np.concatenate([self._context, soxr.resample(samples, self.format.rate, RATE, "QQ")[:WINDOW]])
         inputs = {"input": heard[None], "state": self._state, "sr": np.array(RATE, np.int64)}
-        (probability, self._state), self._context = _model().run(None, inputs), heard[-CONTEXT:]
+        (probability, self._state), self._context = load_model().run(None, inputs), heard[-CONTEXT:]
         return probability.item()
 
     def _slice(self, start: int, end: int) -> bytes:
