@@ -17,6 +17,8 @@ CASES = {
     "qwen3-omni": "bench_speech:omni",
     "qwen3-omni-checks": "bench_speech:omni_checks",
     "qwen3-omni-transformers": "bench_speech:omni_baseline",
+    "qwen-image": "bench_images:qwen_image",
+    "glm-image": "bench_images:glm_image",
 }
 
 

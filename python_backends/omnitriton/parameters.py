@@ -76,3 +76,4 @@ class DrawParameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_def
     seconds: Annotated[float, Meta(gt=0, le=3600)] | None = None
     fps: Annotated[int, Meta(ge=1, le=120)] | None = None
     lossless: bool = False
+    bot_task: Literal["image", "recaption", "think", "think_recaption"] | None = None  # what is written before drawing

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from omnitriton.cli import measuring, operating, talking, voices
+from omnitriton.cli import drawing, measuring, operating, talking, voices
 from omnitriton.client import OmnitritonError
 from omnitriton.errors import SetupError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
 )
 PANELS: dict[str, list[Callable[..., None]]] = {
     "Run a server": [operating.serve, operating.gateway, operating.build, operating.health],
-    "Use one": [talking.chat, talking.say, measuring.bench],
+    "Use one": [talking.chat, talking.say, drawing.draw, measuring.bench],
 }
 for panel, commands in PANELS.items():
     for command in commands:

@@ -4,10 +4,17 @@ As with the others, making a family loads no torch.
 """
 
 from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.drawing.family import DrawFamily
+from omnitriton.families.drawing.family import INDEX, DrawFamily
 from omnitriton.settings import Settings
 
 
 def load(settings: Settings) -> DrawFamily:
+    from omnitriton.families.glm_image import GlmImage  # these import this package
+    from omnitriton.families.pipelines import Pipelines
+    from omnitriton.families.qwen_image import QwenImage
+
     assert settings.image_model
-    return DrawFamily(settings, Checkpoint(settings.image_model, settings.dummy))
+    checkpoint = Checkpoint(settings.image_model, settings.dummy)
+    pipeline = checkpoint.json(INDEX).get("_class_name")
+    family = next((each for each in (QwenImage, GlmImage) if pipeline in each.pipelines), Pipelines)
+    return family(settings, checkpoint)

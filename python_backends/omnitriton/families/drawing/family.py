@@ -13,6 +13,7 @@ from omnitriton.settings import Settings
 from omnitriton.worker import Worker
 
 if TYPE_CHECKING:
+    from omnitriton.families.drawing.parts import Parts
     from omnitriton.layers.device import Device
 
 INDEX = "model_index.json"
@@ -58,9 +59,7 @@ class DrawFamily:
         raise NotImplementedError
 
     def needs(self, device: "Device") -> dict[str, Need]:
-        from omnitriton.families.drawing.parts import Parts
-
-        parts = Parts(self, device)
+        parts = self.open_parts()
         return {
             stage: Need(room + sum(map(parts.size, self.held_by(stage))))
             for stage, room in WORKING_ROOM.items()
@@ -70,3 +69,13 @@ class DrawFamily:
     def worker(self, stage: str) -> Worker:
         self.download()
         return getattr(self, stage)()
+
+    def vae(self) -> Worker:
+        from omnitriton.families.drawing.latents import DecodingWorker
+
+        return DecodingWorker(self.open_parts())
+
+    def open_parts(self) -> "Parts":
+        from omnitriton.families.drawing.parts import Parts
+
+        return Parts(self)

@@ -1,0 +1,150 @@
+"""The kernels of a joint-attention block, whose twins are in `layers/joint_ops.py`.
+
+No length is a compile-time constant, so a new size or prompt never waits for a compiler or a planner.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from omnitriton.kernels.launch import block, shared_memory
+from omnitriton.kernels.packing import GATE, TILE, JointHeads, Packing
+
+
+@triton.jit
+def _modulate(
+    x, y, summed, normed, mods, groups, eps,
+    GATE: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
+):  # fmt: skip
+    """Adds `y` unless GATE is negative, and normalises unless SHIFT is."""
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside, at = columns < WIDTH, row * WIDTH + columns
+    mods += tl.load(groups + row) * (6 * WIDTH) + columns
+    values = tl.load(x + at, inside, 0.0).to(tl.float32)
+    if GATE >= 0:
+        gate = tl.load(mods + GATE * WIDTH, inside, 0.0).to(tl.float32)
+        values += gate * tl.load(y + at, inside, 0.0).to(tl.float32)
+        tl.store(summed + at, values, inside)
+    if SHIFT >= 0:
+        values = tl.where(inside, values - tl.sum(values) / WIDTH, 0.0)
+        values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
+        scale = tl.load(mods + (SHIFT + 1) * WIDTH, inside).to(tl.float32)
+        tl.store(normed + at, values * (1 + scale) + tl.load(mods + SHIFT * WIDTH, inside).to(tl.float32), inside)
+
+
+def modulate(x: Tensor, y: Tensor | None, mods: Tensor, half: int, groups: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    summed = x if y is None else torch.empty_like(x)
+    normed = torch.empty_like(x) if half < 2 else summed
+    gate, shift, width = -1 if y is None else 3 * (half - 1) + GATE, 3 * half if half < 2 else -1, x.shape[1]
+    _modulate[(len(x),)](
+        x, x if y is None else y, summed, normed, mods, groups, eps, gate, shift, width, block(width), num_warps=4
+    )
+    return summed, normed
+
+
+@triton.jit(do_not_specialize=["text_rows"])
+def _turn(
+    qkv, gains, rope, text_rows, eps,
+    COUNT: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, CENTRED: tl.constexpr, HALVES: tl.constexpr,
+):  # fmt: skip
+    """A program has one row's queries, or its keys."""
+    row, kind = tl.program_id(0).to(tl.int64), tl.program_id(1)
+    heads, columns, pairs = tl.arange(0, HEADS)[:, None], tl.arange(0, WIDTH)[None, :], tl.arange(0, WIDTH // 2)
+    place = qkv + ((row * 3 + kind) * COUNT + heads) * WIDTH + columns
+    values = tl.load(place, heads < COUNT, 0.0).to(tl.float32)
+    if CENTRED:
+        values -= tl.sum(values, 1)[:, None] / WIDTH
+    values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
+    values *= tl.load(gains + (tl.where(row < text_rows, 0, 2) + kind) * WIDTH + columns).to(tl.float32)
+    cos, sin = tl.load(rope + row * WIDTH + pairs)[None, :], tl.load(rope + row * WIDTH + WIDTH // 2 + pairs)[None, :]
+    if HALVES:
+        a, b = tl.split(tl.permute(tl.reshape(values, (HEADS, 2, WIDTH // 2)), (0, 2, 1)))
+        turned = tl.permute(tl.join(a * cos - b * sin, a * sin + b * cos), (0, 2, 1))
+    else:
+        a, b = tl.split(tl.reshape(values, (HEADS, WIDTH // 2, 2)))
+        turned = tl.join(a * cos - b * sin, a * sin + b * cos)
+    tl.store(place, tl.reshape(turned, (HEADS, WIDTH)), heads < COUNT)
+
+
+def turn(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
+    shape = heads.count, heads.width, triton.next_power_of_2(heads.count), heads.centred, heads.halves
+    _turn[(len(packing.rope), 2)](qkv, gains, packing.rope, packing.text_rows, heads.eps, *shape, num_warps=4)
+
+
+@triton.jit
+def _absorb(scores, values, scale, top, total, mixed):
+    """One step of the running softmax, in base 2."""
+    new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+    weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
+    return new_top, total * fade + tl.sum(weights, 1), mixed
+
+
+@triton.jit
+def _attend(
+    qkv, blocks, out, tiles, scale,
+    ALL: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr, FEW: tl.constexpr,
+):  # fmt: skip
+    """A picture's whole blocks of keys come through the copy engine. The other keys are masked, FEW at a time."""
+    tiles += tl.program_id(0) * 8
+    head = tl.program_id(1) * WIDTH
+    queries, columns = tl.load(tiles) + tl.arange(0, TILE)[:, None], head + tl.arange(0, WIDTH)[None, :]
+    wanted = queries < tl.load(tiles + 1)
+    q = tl.load(qkv + queries.to(tl.int64) * (3 * ALL) + columns, wanted, 0.0)
+    top, total = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
+    mixed = tl.zeros((TILE, WIDTH), tl.float32)
+    first = tl.load(tiles + 2)
+    whole = first + (tl.load(tiles + 3) - first) // KEYS * KEYS
+    for at in range(first, whole, KEYS):
+        scores = tl.dot(q, blocks.load([at, ALL + head]).T, input_precision="ieee")
+        top, total, mixed = _absorb(scores, blocks.load([at, 2 * ALL + head]), scale, top, total, mixed)
+    for part in range(3):
+        stop = tl.load(tiles + 3 + 2 * part)
+        for at in tl.range(tl.where(part == 0, whole, tl.load(tiles + 2 + 2 * part)), stop, FEW, num_stages=1):
+            keys = at + tl.arange(0, FEW)
+            place, real = qkv + keys.to(tl.int64)[:, None] * (3 * ALL) + columns, keys < stop
+            scores = tl.dot(q, tl.load(place + ALL, real[:, None], 0.0).T, input_precision="ieee")
+            scores = tl.where(real[None, :], scores, -float("inf"))
+            top, total, mixed = _absorb(scores, tl.load(place + 2 * ALL, real[:, None], 0.0), scale, top, total, mixed)
+    tl.store(out + queries.to(tl.int64) * ALL + columns, mixed / total[:, None], wanted)
+
+
+def attend(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
+    out = qkv.new_empty(len(packing.rope), heads.count * heads.width)
+    keys, stages = (128, 3) if shared_memory(qkv.device) > 230_000 else (32, 2)
+    blocks, scale = TensorDescriptor.from_tensor(qkv, [keys, heads.width]), heads.width**-0.5 * 1.4426950408889634
+    _attend[(len(packing.tiles), heads.count)](
+        qkv,
+        blocks,
+        out,
+        packing.tiles,
+        scale,
+        out.shape[1],
+        heads.width,
+        TILE,
+        keys,
+        32,
+        num_warps=8,
+        num_stages=stages,
+    )
+    return out
+
+
+@triton.jit
+def _quantise(x, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
+    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
+    if GELU:  # the tanh form, as a sigmoid
+        values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
+    scale = tl.maximum(tl.max(tl.abs(values)), 1e-8) / 448
+    tl.store(out + row * WIDTH + columns, values * (1 / scale), columns < WIDTH)
+    tl.store(scales + row, scale)
+
+
+def quantise(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
+    out, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
+    width = x.shape[1]
+    _quantise[(len(x),)](x, out, scales, width, block(width), gelu, num_warps=4 if width <= 4096 else 8)
+    return out, scales

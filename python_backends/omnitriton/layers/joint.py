@@ -1,0 +1,93 @@
+"""The blocks of a DiT in which text and picture attend to each other, over any mix of sizes and prompts at once."""
+
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from omnitriton.kernels.packing import JointHeads, Packing, Rows, tile_table
+from omnitriton.layers.projection import Projection, Workshop
+
+
+class Stream(nn.Module):
+    """The weights that one kind of row passes through. `mlp` is diffusers' FeedForward."""
+
+    def __init__(self, shop: Workshop, qkv: list[Any], out: Any, mlp: Any, large: bool) -> None:
+        super().__init__()
+        self.qkv, self.out = Projection(shop, *qkv, large=large), Projection(shop, out, large=large)
+        self.up, self.down = Projection(shop, mlp.net[0].proj, large=large), Projection(shop, mlp.net[2], large=large)
+
+    def mlp(self, x: Tensor, out: Tensor) -> None:
+        if self.down.quantised:  # the GELU joins whichever pass over memory there is anyway
+            self.down(self.up(x), out, gelu="before")
+        else:
+            self.down(self.up(x, gelu="after"), out)
+
+
+class JointBlock(nn.Module):
+    def __init__(self, shop: Workshop, index: int, heads: JointHeads, streams: list[Stream], gains: Tensor) -> None:
+        """`streams` are the text's and the picture's, or one for both. `gains` are as `JointOps.turn` takes them."""
+        super().__init__()
+        self.streams = nn.ModuleList(streams)
+        self._ops, self._index, self._heads, self._gains = shop.ops, index, heads, gains.detach().to(shop.place)
+
+    def forward(self, x: Tensor, mods: Tensor, packing: Packing, keep: list[Tensor] | None = None) -> Tensor:
+        """`mods` is [blocks, groups, 6, width]. The block's keys and values are added to `keep`."""
+        ops, heads, mods, (count, width) = self._ops, self._heads, mods[self._index], x.shape
+        split = packing.text_rows if len(self.streams) == 2 else count
+        parts: list[tuple[Any, slice]] = list(zip(self.streams, (slice(split), slice(split, count)), strict=False))
+        qkv, y = x.new_empty(packing.sequences[-1].memory.stop, 3 * width), torch.empty_like(x)
+        _, normed = ops.modulate(x, None, mods, 0, packing.groups, heads.eps)
+        for stream, rows in parts:
+            stream.qkv(normed[rows], qkv[rows])
+        ops.turn(qkv, self._gains, heads, packing)
+        if packing.memories:
+            qkv[count:, width:] = torch.cat([memory[self._index] for memory in packing.memories])
+        if keep is not None:
+            keep.append(qkv[:count, width:].clone())
+        mixed = ops.attend(qkv, heads, packing)
+        for stream, rows in parts:
+            stream.out(mixed[rows], y[rows])
+        x, normed = ops.modulate(x, y, mods, 1, packing.groups, heads.eps)
+        for stream, rows in parts:
+            stream.mlp(normed[rows], y[rows])
+        return ops.modulate(x, y, mods, 2, packing.groups, heads.eps)[0]
+
+
+class JointBlocks(nn.Module):
+    def __init__(self, blocks: list[JointBlock]) -> None:
+        super().__init__()
+        self.transformer_blocks = nn.ModuleList(blocks)
+
+    def forward(self, x: Tensor, mods: Tensor, packing: Packing) -> Tensor:
+        for block in self.transformer_blocks:
+            x = block(x, mods, packing)
+        return x
+
+
+class Member(NamedTuple):
+    """One sequence of a step."""
+
+    text_rope: Tensor  # [rows, 2, head width / 2]
+    picture_rope: Tensor
+    groups: Tensor  # [text and picture rows] int32
+    memory: list[Tensor] | None = None
+
+
+def pack(members: list[Member]) -> Packing:
+    texts, pictures = [len(each.text_rope) for each in members], [len(each.picture_rope) for each in members]
+    memories = [len(each.memory[0]) if each.memory else 0 for each in members]
+    ends, count = [0, *accumulate(texts + pictures + memories)], len(members)
+    spans = [range(start, stop) for start, stop in pairwise(ends)]
+    sequences = [Rows(spans[count + at], spans[at], spans[2 * count + at]) for at in range(count)]
+    groups = [each.groups.tensor_split([len(each.text_rope)]) for each in members]
+    rope = torch.cat([each.text_rope for each in members] + [each.picture_rope for each in members])
+    return Packing(
+        sequences,
+        sum(texts),
+        torch.cat([split[kind] for kind in (0, 1) for split in groups]).to(rope.device),
+        rope.contiguous(),
+        torch.tensor(tile_table(sequences), dtype=torch.int32, device=rope.device),
+        [each.memory for each in members if each.memory],
+    )

@@ -1,0 +1,89 @@
+"""A DiT's linear layers: several joined into one product, with an adapter for each request, in FP8 if asked."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from omnitriton.errors import SetupError
+from omnitriton.layers.joint_ops import JointOps
+
+
+@dataclass
+class Workshop:
+    """What all of a model's projections share."""
+
+    ops: JointOps
+    place: torch.device  # where products run
+    home: torch.device  # where weights are kept
+    fp8: bool = False
+    lora: str | None = None  # for the step at hand
+    lora_scale: float = 1.0
+
+
+class Projection(nn.Module):
+    """`parts` are linear layers of one input, which peft may have wrapped. Their outputs lie side by side."""
+
+    def __init__(self, shop: Workshop, *parts: Any, large: bool = False) -> None:
+        """Only `large` ones are quantised: those with many rows, whose time goes on arithmetic."""
+        super().__init__()
+        self._shop, self.quantised = shop, large and shop.fp8
+        matrix, scales = torch.cat([part.weight.detach().to(shop.home) for part in parts]), None
+        if self.quantised:
+            matrix, scales = JointOps().quantise(matrix)
+        biases = [part.bias.detach().to(shop.home) for part in parts if part.bias is not None]
+        self.matrix = nn.Parameter(matrix, requires_grad=False)
+        self.bias = nn.Parameter(torch.cat(biases), requires_grad=False) if biases else None
+        self._scales = None if scales is None else scales.T.to(shop.place)
+        self.width, self._adapters = len(matrix), _adapters(parts, shop.place)
+
+    def forward(self, x: Tensor, out: Tensor | None = None, gelu: Literal["before", "after"] | None = None) -> Tensor:
+        rows, adapters = x.reshape(-1, x.shape[-1]), self._adapters.get(self._shop.lora)
+        if gelu == "after" and x.is_cuda and self.bias is not None and not (adapters or self.quantised):
+            return torch._addmm_activation(self.bias, x, self.matrix.T, use_gelu=True)
+        if gelu == "before" and (adapters or not self.quantised):
+            rows, gelu = F.gelu(rows, approximate="tanh"), None
+        y = self._quantised_product(rows, gelu == "before", out) if self.quantised else self._product(rows, out)
+        for first, down, up in adapters or ():
+            y[:, first : first + len(up)].addmm_(rows @ down.T, up.T, alpha=self._shop.lora_scale)
+        return (F.gelu(y, approximate="tanh") if gelu == "after" else y).view(*x.shape[:-1], self.width)
+
+    def _product(self, x: Tensor, out: Tensor | None) -> Tensor:
+        if self.bias is None:
+            return torch.mm(x, self.matrix.T, out=out)
+        return torch.addmm(self.bias, x, self.matrix.T, out=out)
+
+    def _quantised_product(self, x: Tensor, gelu: bool, out: Tensor | None) -> Tensor:
+        assert self._scales is not None
+        small, scales = self._shop.ops.quantise(x.contiguous(), gelu)
+        if x.is_cuda:
+            return torch._scaled_mm(
+                small, self.matrix.T, scales, self._scales, self.bias, out_dtype=x.dtype, use_fast_accum=True, out=out
+            )
+        y = small.float() @ self.matrix.float().T * scales * self._scales + (0 if self.bias is None else self.bias)
+        return y.to(x.dtype) if out is None else out.copy_(y)
+
+
+def _adapters(parts: tuple[Any, ...], place: torch.device) -> dict[str | None, list[tuple[int, Tensor, Tensor]]]:
+    """Each adapter's pairs of matrices, after the first column that the pair adds to."""
+    found, first = defaultdict(list), 0
+    for part in parts:
+        if hasattr(part, "base_layer") and (not hasattr(part, "lora_A") or any(part.use_dora.values())):
+            raise SetupError("loras: this model takes plain LoRA adapters, and not DoRA or LoKr")
+        for name in getattr(part, "lora_A", ()):
+            down, up = part.lora_A[name].weight, part.lora_B[name].weight * part.scaling[name]
+            found[name].append((first, *(each.detach().to(place, part.weight.dtype) for each in (down, up))))
+        first += len(part.weight)
+    return dict(found)
+
+
+def project_all(module: nn.Module, shop: Workshop) -> None:
+    """Replaces every linear layer that is left."""
+    for name, child in module.named_children():
+        if isinstance(getattr(child, "base_layer", child), nn.Linear):
+            setattr(module, name, Projection(shop, child))
+        else:
+            project_all(child, shop)

@@ -1,0 +1,31 @@
+"""Tiny image and video checkpoints, each written when it is first asked for, and servers on two of them."""
+
+from functools import cache
+
+import pytest
+
+from support import servers
+
+
+@pytest.fixture(scope="session")
+def tiny_drawing(tmp_path_factory):
+    from tools import tiny_drawing
+
+    return cache(lambda name: tiny_drawing.write(tmp_path_factory.mktemp(name), name))
+
+
+@pytest.fixture(scope="session")
+def drawing(tiny_drawing, tts_checkpoints, tmp_path_factory):
+    """Qwen-Image with the adapter `ink`, beside Qwen3-TTS."""
+    folder, models = tiny_drawing("qwen_image"), tmp_path_factory.mktemp("models")
+    with servers.built(
+        models, tts_checkpoints["custom_voice"], folder, loras=f"ink={folder}/ink.safetensors"
+    ) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def filming(tiny_drawing, tmp_path_factory):
+    """LTX-2 alone. Its videos have sound, and sides of at least 64."""
+    with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("ltx2")) as running:
+        yield running
