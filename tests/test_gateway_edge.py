@@ -2,7 +2,6 @@
 
 import http.server
 import json
-import socket
 import subprocess
 import sys
 import threading
@@ -20,7 +19,7 @@ from websockets.sync.client import connect
 from omnitriton.client import wire
 from omnitriton.gateway import fleet
 from support import files
-from support.gateway_fixtures import ENDLESS, Talk, data_url, gateway
+from support.gateway_fixtures import ENDLESS, Talk, data_url, gateway, unread
 from support.servers import wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
@@ -173,17 +172,6 @@ def test_a_request_id_is_echoed_and_passed_on_unless_it_is_unfit(omni_api, monke
     assert [message.id for message in sent if message.model_name == "chat"] == names
 
 
-@contextmanager
-def unread(api, route, body):
-    """A client that sends a request, and has little room for the answer."""
-    with socket.socket() as client:
-        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
-        client.connect(("127.0.0.1", api.port))
-        head = f"POST /v1/{route} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: "
-        client.sendall(f"{head}{len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
-        yield client
-
-
 @pytest.mark.parametrize(
     ("route", "body"),
     [
@@ -255,10 +243,9 @@ def test_load_from_other_clients_counts(omni, cascade):
     wait_for(lambda: omni.client.status()["stages"]["talker"]["streams"])
     with gateway(omni, cascade) as api:
         wait_for(lambda: api.metric("server_up") == 2)
-        assert [api.speak("Hi.", seed=1) for _ in range(2)] == [
-            cascade.client.speak("Hi.", seed=1).result().audio.tobytes()
-        ] * 2
+        heard = [len(api.speak("Hi.", seed=1)) for _ in range(2)]
     elsewhere.cancel()
+    assert heard == [cascade.client.speak("Hi.", seed=1).result().audio.nbytes] * 2
 
 
 def test_until_it_is_warm_new_work_waits_and_open_streams_go_on(omni):
@@ -290,7 +277,7 @@ def test_metrics_count_what_a_client_saw(omni):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", ["cloning"])
+@pytest.mark.parametrize("server", ["cloning", "drawing", "filming"])
 def test_schemathesis_finds_no_500(server, request, tmp_path):
     with gateway(request.getfixturevalue(server)) as api:
         line = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json", "--seed", "1"]

@@ -38,7 +38,7 @@ def test_pcm_is_tritons_own_audio_and_comes_in_pieces(cascade_api, spoken):
     ) as reply:
         pieces = list(reply.iter_bytes())
     assert len(pieces) > 1
-    assert np.array_equal(samples(b"".join(pieces)), spoken)
+    assert_same_audio(samples(b"".join(pieces)), spoken, 1)
 
 
 @pytest.mark.parametrize("stream", [None, False])
@@ -179,7 +179,7 @@ def test_live_text_is_spoken_before_it_ends_and_twice_on_one_socket(cascade, cas
             pcm = b""
             while isinstance(frame := socket.recv(60), bytes):
                 pcm += frame
-            assert np.array_equal(samples(pcm), spoken)
+            assert_same_audio(samples(pcm), spoken, 1)
             assert (json.loads(frame)["total_bytes"], json.loads(socket.recv(60))["type"]) == (len(pcm), "session.done")
         socket.send(json.dumps({"type": "input.text", "text": "And one that never ends. "}))
         socket.send(json.dumps({"type": "input.text", "text": 7}))

@@ -139,6 +139,17 @@ def calling_server(folder):
         yield running
 
 
+@contextmanager
+def unread(api, route, body):
+    """A client that sends a request, and has little room for the answer."""
+    with socket.socket() as client:
+        client.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 2048)
+        client.connect(("127.0.0.1", api.port))
+        head = f"POST /v1/{route} HTTP/1.1\r\nHost: a\r\nContent-Type: application/json\r\nContent-Length: "
+        client.sendall(f"{head}{len(json.dumps(body))}\r\n\r\n{json.dumps(body)}".encode())
+        yield client
+
+
 def kill_stage(server, stage):
     [child] = [
         each for each in psutil.Process(server.process.pid).children() if f"/{stage}/" in " ".join(each.cmdline())

@@ -49,12 +49,10 @@ def from_validation(problems: Sequence[Any]) -> ApiError:
     """The first of pydantic's complaints."""
     first = problems[0]
     # A union puts its members' names, such as `list[str]`, in the path.
-    path = [part for part in first["loc"] if re.fullmatch(r"(?!(body|query|str|int)$)[a-z0-9_]\w*", str(part))]
+    path = [part for part in first["loc"] if re.fullmatch(r"(?!(query|str|int)$)[a-z0-9_]\w*", str(part))]
     param = "".join(f"[{part}]" if isinstance(part, int) else f".{part}" for part in path).lstrip(".")
     if first["type"] == "extra_forbidden":
         return bad(param, "this server does not take that field")
-    if tuple(first["loc"]) == ("body",) and first["type"] != "value_error":
-        return bad(None, "the body must be a JSON object, sent with Content-Type: application/json")
     return bad(param or None, first["msg"].removeprefix("Value error, "))
 
 

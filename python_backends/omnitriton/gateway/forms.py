@@ -5,13 +5,13 @@ from typing import Any, get_origin
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
-from omnitriton.gateway.framing import Shape, parse
+from omnitriton.gateway.framing import Shape, is_json, parse, read_json
 
 
 async def read(request: Request, shape: type[Shape]) -> Shape:
     """A file becomes its bytes, and `name[]` is `name`. A JSON body is taken too."""
-    if request.headers.get("content-type", "").startswith("application/json"):
-        return parse(shape, await request.json())
+    if is_json(request):
+        return await read_json(request, shape)
     lists = {name for name, field in shape.model_fields.items() if get_origin(field.annotation) is list}
     fields: dict[str, Any] = {}
     async with request.form(max_part_size=request.app.state.max_body_bytes) as form:

@@ -2,6 +2,7 @@
 
 import base64
 import secrets
+from codecs import BOM_UTF8
 from collections.abc import AsyncGenerator, Callable, Coroutine
 from typing import Annotated, Any, ClassVar, TypeVar
 
@@ -74,19 +75,27 @@ def parse(shape: type[Shape], fields: Any) -> Shape:
         raise from_validation(error.errors()) from None
 
 
-class _Request(Request):
-    async def json(self) -> Any:
-        return parse_json((await self.body()).removeprefix(b"\xef\xbb\xbf"))
+def is_json(request: Request) -> bool:
+    return request.headers.get("content-type", "").lower().startswith("application/json")
+
+
+async def read_json(request: Request, shape: type[Shape]) -> Shape:
+    if is_json(request) and isinstance(fields := parse_json((await request.body()).removeprefix(BOM_UTF8)), dict):
+        return parse(shape, fields)
+    raise bad(None, "the body must be a JSON object, sent with Content-Type: application/json")
 
 
 class _Route(APIRoute):
+    """A route that takes a `body` and the `request` is called directly, since FastAPI's way delays first audio."""
+
     def get_route_handler(self) -> Callable[[Request], Coroutine[Any, Any, Response]]:
-        handler = super().get_route_handler()
+        if not (shape := self.endpoint.__annotations__.get("body")):
+            return super().get_route_handler()
 
-        async def strictly(request: Request) -> Response:
-            return await handler(_Request(request.scope, request.receive))
+        async def directly(request: Request) -> Response:
+            return await self.endpoint(await read_json(request, shape), request)
 
-        return strictly
+        return directly
 
 
 def router() -> APIRouter:
