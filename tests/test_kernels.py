@@ -123,14 +123,15 @@ def test_attention(monkeypatch, decode, many, parts, count, kv_count, width, win
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 5, 40])
-@pytest.mark.parametrize(("shared", "renormalise"), [(0, True), (2, False)])
-def test_experts(tokens, shared, renormalise):
-    total, width, inner = 6 + shared, 40, 12
+@pytest.mark.parametrize(("shared", "renormalise", "here"), [(0, True, 6), (2, False, 6), (1, True, 2)])
+def test_experts(tokens, shared, renormalise, here):
+    total, width, inner = here + shared, 40, 12
     router = Linear(random(6 + bool(shared), width, scale=0.3), None, 1e-6)
     up, down = random(total, 2 * inner, width, scale=0.2), random(total, width, inner, scale=0.3)
-    layer, slots = Experts(router, up, down, 3, shared, renormalise, ints([0] * total)), ints(range(tokens))
+    layer = Experts(router, up, down, 3, shared, renormalise, ints([0] * total), first=(6 - here) // 2)
+    x, slots = random(tokens, width, scale=2), ints(range(tokens))
     slots[4::5] = -1
-    (ours, our_state), (expected, _) = both("experts", random(tokens, width, scale=2), layer, slots)
+    (ours, our_state), (expected, _) = both("experts", x, layer, slots, x if here == 6 else torch.zeros_like(x))
     close(ours[slots >= 0], expected[slots >= 0])
     assert not our_state[1].counts.any()
 

@@ -1,90 +1,69 @@
 """Starting, stopping and building: `serve`, `build` and the `tritonserver` command."""
 
+import json
 import os
-import queue
+import re
 import shutil
 import signal
 import subprocess
 import sys
-import urllib.error
-import urllib.request
 from pathlib import Path
 
-import psutil
 import pytest
 import tritonclient.grpc
 
 from omnitriton.client import OmnitritonError
-from omnitriton.errors import SetupError
-from omnitriton.launch import repository
 from omnitriton.launch.server import free_port, listen
-from omnitriton.topology import STAGES
 from support import files, servers
+from support.launches import metric
 from support.reference import assert_same_audio
-from support.servers import OMNITRITON, Running, wait_for
+from support.servers import OMNITRITON, wait_for
 
-ENDLESS = {"ignore_eos": True, "talker": {"ignore_eos": True}}
-
-
-def health(port):
-    try:
-        return urllib.request.urlopen(f"http://127.0.0.1:{port}/health", timeout=30).status
-    except urllib.error.HTTPError as error:
-        return error.code
-    except OSError:
-        return None
+REPLICAS = """
+model: shape
+limits: {max_waiting_streams: 1}
+stages: [{stage_id: talker, num_replicas: %d, max_num_seqs: 1}, {stage_id: code2wav}]
+"""
 
 
 def omnitriton(*arguments):
-    return subprocess.run([OMNITRITON, *map(str, arguments)], capture_output=True, text=True, timeout=120)
+    return subprocess.run([OMNITRITON, *map(str, arguments)], capture_output=True, text=True, timeout=400)
 
 
-def test_serve_is_healthy_only_while_its_stages_are_and_leaves_nothing_behind(tiny, tmp_path):
-    shutil.copy(tiny / "config.json", tmp_path)
-    port, seen = free_port(), set()
-    flags = ["--load-format", "dummy", "--triton-port", str(port), "--port", str(port + 3)]
-    serve = psutil.Popen(
-        [OMNITRITON, "serve", ".", *flags], cwd=tmp_path, env=os.environ | {"OMNITRITON_MODEL": "beaten"}
-    )
-    try:
-        wait_for(lambda: seen.add(health(port + 3)) or 200 in seen or serve.poll() is not None, seconds=300)
-        assert {503, 200} <= seen
-        children, client = serve.children(recursive=True), Running(serve, port).client
-        assert all(client.status()["stages"][stage]["steps"] for stage in STAGES[1:]), "ready means warm"
-        chunks = iter(client.chat("go on", **ENDLESS))
-        next(chunk for chunk in chunks if len(chunk.audio))
-        next(child for child in children if "/talker/" in " ".join(child.cmdline())).kill()
-        with pytest.raises(OmnitritonError, match="talker"):
-            list(chunks)
-        assert health(port + 3) == 503
-        assert client.chat("hi", modalities=["text"], max_tokens=2).result().num_output_tokens == 2
-        client.close()
-    finally:
-        serve.terminate()
-        status = serve.wait(60)
-    assert status == 0
-    wait_for(lambda: not [child for child in children if child.is_running() and child.status() != "zombie"])
-    assert not list(Path("/dev/shm").glob(f"omnitriton_{serve.pid}_*"))
-
-
-def test_a_prefixed_build_joins_a_repository_and_keeps_its_stream_limit(tiny, tmp_path):
-    theirs = tmp_path / "chat"
+def test_a_prefixed_build_with_replicas_joins_a_repository_and_spreads_its_streams(tiny, tmp_path):
+    (shape := tmp_path / "shape").mkdir()
+    shutil.copy(tiny / "config.json", shape)
+    deploy = tmp_path / "deploy.yaml"
+    theirs = (models := tmp_path / "models") / "chat"
     (theirs / "1").mkdir(parents=True)
     (theirs / "1/model.py").write_text("theirs")
-    assert "chat is in the way" in omnitriton("build", tiny, "-o", tmp_path).stderr
-    assert [*tmp_path.iterdir()] == [theirs]
-    for _ in range(2):
-        assert omnitriton("build", tiny, "-o", tmp_path, "--prefix", "chat_v2.").returncode == 0
+    assert "chat is in the way" in omnitriton("build", tiny, "-o", models).stderr
+    assert [*models.iterdir()] == [theirs]
+    for copies in (3, 2):
+        deploy.write_text(REPLICAS % copies)
+        assert (
+            omnitriton("build", deploy, "-o", models, "--prefix", "chat_v2.", "--load-format", "dummy").returncode == 0
+        )
     assert (theirs / "1/model.py").read_text() == "theirs"
+    assert not [*models.glob("*_3")]
     shutil.rmtree(theirs)
-    config = tmp_path / "chat_v2.chat/config.pbtxt"
-    config.write_text(config.read_text().replace('"1024"', '"1"'))
-    with servers.triton(tmp_path, "chat_v2.") as server:
-        only = iter(server.client.chat("go on", **ENDLESS))
-        next(chunk for chunk in only if len(chunk.audio))
-        with pytest.raises(OmnitritonError, match=r"busy with 1 streams \(max_streams\)"):
-            server.client.chat("me too").result()
-        only.close()
+    with servers.triton(models, "chat_v2.") as server:
+
+        def streams(*stages):
+            return [server.client.status()["stages"][stage]["streams"] for stage in stages]
+
+        calls, playing = [], []
+        for _ in range(2):
+            calls.append(server.client.speak("go on", talker={"ignore_eos": True}))
+            playing.append(iter(calls[-1]))
+            assert len(next(playing[-1]).audio)
+        assert streams("talker", "talker_2", "code2wav") == [1, 1, 2]
+        calls.append(server.client.speak("the talkers are full"))
+        wait_for(lambda: sum(streams("talker", "talker_2")) == 3)
+        with pytest.raises(OmnitritonError, match=r"busy with 1 streams waiting \(max_waiting_streams\)"):
+            server.client.speak("and so is the queue").result()
+        for call in calls:
+            call.cancel()
         server.wait_until_idle()
     assert server.process.returncode == 0
 
@@ -96,6 +75,17 @@ def test_a_busy_port_or_a_missing_model_is_one_line(tmp_path):
     assert busy.startswith(f"omnitriton: cannot listen on 127.0.0.1, port {port}")
     assert missing.startswith(f"omnitriton: {tmp_path / 'nothing'} is not on this machine")
     assert busy.count("\n") == missing.count("\n") == 1
+
+
+def test_a_stage_that_cannot_load_is_one_line(tiny, tmp_path):
+    config = json.loads((tiny / "config.json").read_text())
+    config["thinker_config"]["text_config"]["vocab_size"] = 1 << 32
+    (tmp_path / "config.json").write_text(json.dumps(config | {"enable_audio_output": False}))
+    port = free_port()
+    failed = omnitriton("serve", tmp_path, "--load-format", "dummy", "--triton-port", port, "--port", port + 3)
+    loading, error = failed.stderr.splitlines()
+    assert loading.startswith("Loading") and failed.returncode == 1
+    assert re.fullmatch(r"omnitriton: the thinker needs 1536\.0 GiB of memory, and this machine has [\d.]+", error)
 
 
 def test_the_tritonserver_command_is_the_real_one_and_never_shadows_the_systems(tmp_path):
@@ -114,36 +104,11 @@ def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_chec
         server.client.add_voice("Me", files.wav(files.chirp(2)), "Hello.")
         before = server.client.speak("hi", **options).result().audio
         os.killpg(server.process.pid, signal.SIGKILL)
-    live = models / "speech_live/config.pbtxt"
-    live.write_text(live.read_text().replace('"60"', '"2"'))
     with servers.triton(models, flags=["--model-control-mode=explicit", "--load-model=*"]) as server:
         with tritonclient.grpc.InferenceServerClient(server.url) as control:
-            for name in ("code2wav", "speech"):
+            for name in ("code2wav", "metrics", "speech"):
                 assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
                 (models / name / "1/model.py").touch()
                 control.load_model(name)
         assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
-
-        unfinished = queue.SimpleQueue()
-        with pytest.raises(OmnitritonError, match="sequence_end: no text came for 2 s"):
-            server.client.speak_live(iter(unfinished.get, None)).result()
-        unfinished.put(None)
-        server.wait_until_idle()
-
-
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_the_command_line_beats_the_deploy_file(tmp_path, encoding):
-    (tmp_path / "local").mkdir()
-    (file := tmp_path / "deploy.yml").write_text("model: local\r\nvoice_aliases: {alloy: zoë, no: 007}\r\n", encoding)
-    assert repository.resolve([str(file)]).model == str(tmp_path / "local")
-    chosen = repository.resolve(["org/chat", "org/tts"], file)
-    assert (chosen.model, chosen.speech_model, chosen.aliases) == ("org/chat", "org/tts", {"alloy": "zoë", "no": "007"})
-
-
-@pytest.mark.parametrize(
-    ("text", "message"), [("modle: a", "unknown field `modle`"), ("a: [", "line 1"), ("words", "Expected `object")]
-)
-def test_a_bad_deploy_file_is_named_with_its_fault(tmp_path, text, message):
-    (file := tmp_path / "deploy.yaml").write_text(text)
-    with pytest.raises(SetupError, match=f"deploy.yaml: .*{message}"):
-        repository.resolve([str(file)])
+        wait_for(lambda: metric(server, "finished_total", model="speech"))

@@ -42,6 +42,10 @@ def tts(folder: Path) -> None:
     """The first start fills the kernel cache, so the second is a restart."""
     with served(presets.write_tts(folder)):
         pass
+    tts_restarted(folder)
+
+
+def tts_restarted(folder: Path) -> None:
     with served(folder) as target:
         waits = [1e3 * (timing.first_audio or 0) for timing in load.run(target, SENTENCES[1])]
         print(f"The first request's first audio took {waits[0]:.1f} ms; the median is {np.median(waits):.1f}.")

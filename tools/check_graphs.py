@@ -59,11 +59,13 @@ def graphed_equals_eager(checkpoint: Path, batches: tuple[int, ...]) -> None:
     del chain
     chain, hits, fused = _chain(checkpoint, enforce_eager=True), defaultdict(list), FusedOps.experts
 
-    def counting(ops: FusedOps, x: torch.Tensor, layer: Experts, slots: torch.Tensor) -> torch.Tensor:
+    def counting(
+        ops: FusedOps, x: torch.Tensor, layer: Experts, slots: torch.Tensor, into: torch.Tensor
+    ) -> torch.Tensor:
         if len(x) in REPORTED and bool((slots >= 0).all()):
             chosen = PLAIN.route(x, layer)[0][:, : layer.top_k]
             hits[layer.top_k, len(layer.up) - layer.shared, len(x)].append(len(chosen.unique()))
-        return fused(ops, x, layer, slots)
+        return fused(ops, x, layer, slots, into)
 
     with mock.patch.object(FusedOps, "experts", counting):
         eager = [_speak(chain, streams, 24) for streams in batches]

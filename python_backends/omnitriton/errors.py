@@ -1,5 +1,7 @@
 """The two kinds of error that are somebody's to fix, and so are shown without a traceback."""
 
+UNANSWERED = "the stages did not answer"  # begins the one bad status that load alone can cause
+
 
 class RequestError(ValueError):
     """The caller's mistake. It fails that request alone, and its text starts with the field at fault."""

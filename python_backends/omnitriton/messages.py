@@ -9,6 +9,8 @@ import msgspec
 from msgspec import Struct
 
 from omnitriton.parameters import DrawParameters, Parameters, Speed
+from omnitriton.settings import Limits
+from omnitriton.timing import Timing
 
 Reason = Literal["stop", "length", "tool_calls"]
 MediaKind = Literal["audio", "image", "video"]
@@ -27,6 +29,8 @@ class Attachment(Struct, frozen=True):
     kind: MediaKind
     data: bytes
     field: str
+    max_seconds: float = Limits().max_media_seconds  # these two are for whoever decodes it
+    max_pixels: int = Limits().max_input_pixels
 
 
 class Turn(Struct, frozen=True):
@@ -142,6 +146,9 @@ class Denoising(Open, frozen=True):
     tokens: list[Array] = []  # [rows, columns] of an autoregressive stage's ids: the picture's, then each reference's
     source: Array | None = None  # the picture or video that is redrawn
     mask: Array | None = None  # where it is
+    # For a DiT that reads the prompt itself. `tokens` is then the prompt's ids, and the negative prompt's.
+    media: list[Media] = []
+    cache: list[Array] = []  # each layer's keys and values for the prompt's start: [tokens, 2, KV heads, width]
 
 
 class Rendering(Open, frozen=True):
@@ -232,12 +239,13 @@ class Capabilities(Struct, frozen=True):
     languages: list[str] = []
     thinker_reads: bool = False  # the talker needs the thinker's states even for `speech`
     loras: list[str] = []
+    transcriber: str = ""  # set if the chat model only reads what this model hears
 
 
 class Report(Struct, frozen=True):
     stage: str
     streams: int
-    counters: dict[str, int]
+    counters: dict[str, int | float]
     capabilities: Capabilities
     voice_folder: str
 
@@ -249,6 +257,14 @@ class Envelope(Struct, frozen=True, array_like=True):
     wait_at: str | None = None
     messages: list[Message] = []
     reports: list[Report] | None = None  # if a list, each stage adds its own
+
+
+class Outcome(Struct, frozen=True, array_like=True):
+    """Of one request, from its front to the `metrics` model."""
+
+    front: str
+    reason: str
+    timing: Timing
 
 
 encode = msgspec.msgpack.encode

@@ -25,6 +25,11 @@ LINES = {"model": VOICE_CHAIN, "image_model": IMAGE_CHAIN}
 LINE_OF = {stage: setting for setting, chain in LINES.items() for stage in chain.stages}
 
 
+def replica_name(model: str, index: int) -> str:
+    """Of a stage or an ensemble: talker, talker_2, talker_3."""
+    return f"{model}_{index + 1}" if index else model
+
+
 def neighbours(stage: str) -> tuple[str, str]:
     """The addresses before and after a stage."""
     line = (FRONT, *LINES[LINE_OF[stage]].stages, FRONT)

@@ -18,10 +18,15 @@ class Port:
     """One stream's way out of a stage. Any thread may use it. Once it is closed, whatever is sent is dropped."""
 
     def __init__(
-        self, stage: str, send: Callable[[str, Body], None], schedule: Callable[[Task], None], release: Task
+        self,
+        stage: str,
+        send: Callable[[str, Body], None],
+        schedule: Callable[[Task], None],
+        release: Task,
+        stream: str = "",
     ) -> None:
         """`schedule` queues a task for the engine thread."""
-        self.closed = False
+        self.stream, self.closed = stream, False
         self._stage, self._send, self._schedule, self._release = stage, send, schedule, release
         self._previous, self._next = neighbours(stage)
         self._forwarded = False
@@ -61,7 +66,7 @@ class Port:
             self._end(Failed(str(error), callers_fault=True))
         except Exception as error:
             if not self.closed:
-                logger.exception("a stream failed in the %s", self._stage)
+                logger.exception("request %s failed in the %s", self.stream, self._stage)
             self._end(Failed(f"the {self._stage} failed: {type(error).__name__}: {error}"))
 
     def close(self) -> None:

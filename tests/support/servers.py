@@ -13,7 +13,7 @@ import tritonclient.grpc
 
 from omnitriton.backends.transport import Assembler, pack
 from omnitriton.client import Client
-from omnitriton.launch.server import free_port, run_triton
+from omnitriton.launch.server import COMPLETE, free_port, run_triton
 from omnitriton.messages import Done, Envelope, Failed, decode_envelope, encode
 from tools.local import Trace
 
@@ -97,7 +97,7 @@ def built(models, *arguments, **settings):
     """A server on what `omnitriton build` writes."""
     environment = os.environ | {f"OMNITRITON_{key.upper()}": str(value) for key, value in settings.items()}
     subprocess.run([OMNITRITON, "build", *arguments, "-o", models], check=True, env=environment)
-    with triton(models) as running:
+    with triton(models, flags=[COMPLETE]) as running:
         yield running
 
 

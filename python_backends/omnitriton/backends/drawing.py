@@ -1,7 +1,7 @@
 """The `image` and `video` fronts. They share a chain, whose first stage knows which of the two it can draw."""
 
 from omnitriton.backends import parsing
-from omnitriton.backends.fronts import Front
+from omnitriton.backends.front import Front
 from omnitriton.messages import Open
 from omnitriton.topology import IMAGE_CHAIN, Chain
 

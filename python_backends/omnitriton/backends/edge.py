@@ -1,6 +1,7 @@
 """Small helpers over Triton's Python backend utilities."""
 
 import json
+import logging
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -8,8 +9,11 @@ from typing import Any
 import numpy as np
 import triton_python_backend_utils as pb
 
+from omnitriton import settings
 from omnitriton.errors import RequestError, SetupError
-from omnitriton.messages import Envelope, decode_envelope, encode
+from omnitriton.messages import Envelope, Report, decode_envelope, encode
+from omnitriton.settings import Settings
+from omnitriton.topology import LINES, replica_name
 
 FINAL = pb.TRITONSERVER_RESPONSE_COMPLETE_FINAL
 
@@ -18,10 +22,19 @@ class BrokenChain(RuntimeError):
     """An envelope did not make it through its ensemble."""
 
 
-def config_parameters(args: dict[str, str]) -> dict[str, str]:
-    parameters = json.loads(args["model_config"]).get("parameters", {})
+def configuration(args: dict[str, str], *own: str) -> tuple[Settings, dict[str, str]]:
+    """A model's settings, and those of its parameters that are its `own`."""
+    check_numpy()
+    given = json.loads(args["model_config"]).get("parameters", {})
     # Upper-case keys, such as EXECUTION_ENV_PATH, are the Python backend's own.
-    return {key: value["string_value"] for key, value in parameters.items() if not key.isupper()}
+    parameters = {key: value["string_value"] for key, value in given.items() if not key.isupper()}
+    mine = {key: parameters.pop(key) for key in own if key in parameters}
+    chosen = settings.parse(parameters | settings.from_environment())
+    handler, logger = logging.StreamHandler(), logging.getLogger("omnitriton")
+    handler.setFormatter(logging.Formatter(f"%(asctime)s %(levelname)s {args['model_name']}: %(message)s"))
+    logger.handlers, logger.propagate = [handler], False
+    logger.setLevel(logging.INFO if chosen.log_requests else logging.WARNING)
+    return chosen, mine
 
 
 def name_prefix(args: dict[str, str], name: str) -> str:
@@ -45,8 +58,8 @@ def text_tensor(name: str, text: str) -> Any:
     return pb.Tensor(name, np.array([text.encode()], dtype=object))
 
 
-def envelope_tensor(name: str, envelope: Envelope) -> Any:
-    return pb.Tensor(name, np.frombuffer(encode(envelope), np.uint8))
+def packed_tensor(name: str, message: object) -> Any:
+    return pb.Tensor(name, np.frombuffer(encode(message), np.uint8))
 
 
 def error_response(message: str, code: str = "INTERNAL") -> Any:
@@ -61,13 +74,37 @@ def input_values(request: Any) -> dict[str, list[bytes]]:
     return {tensor.name(): tensor.as_numpy().ravel().tolist() for tensor in request.inputs()}
 
 
-def trip(ensemble: str, envelope: Envelope) -> Envelope:
-    """Sends an envelope through an ensemble. Always unary: decoupled BLS from several threads deadlocks."""
-    inputs = [envelope_tensor("in", envelope)]
+def call(model: str, message: object, outputs: list[str]) -> Any:
+    """Always unary: decoupled BLS from several threads deadlocks."""
+    inputs = [packed_tensor("in", message)]
     try:
-        response = pb.InferenceRequest(model_name=ensemble, requested_output_names=["out"], inputs=inputs).exec()
+        response = pb.InferenceRequest(model_name=model, requested_output_names=outputs, inputs=inputs).exec()
     except pb.TritonModelException as error:
         raise BrokenChain(str(error)) from error
     if response.has_error():
         raise BrokenChain(response.error().message())
-    return decode_envelope(pb.get_output_tensor_by_name(response, "out").as_numpy().data)
+    return response
+
+
+def trip(ensemble: str, envelope: Envelope) -> Envelope:
+    """Sends an envelope through an ensemble."""
+    return decode_envelope(pb.get_output_tensor_by_name(call(ensemble, envelope, ["out"]), "out").as_numpy().data)
+
+
+def survey(prefix: str, chosen: Settings) -> dict[str, list[Report]]:
+    """Every stage's report, by its line. A repository may lack the models of a line that it does not serve."""
+    found: dict[str, dict[str, Report]] = {}
+    for line, chain in LINES.items():
+        for index in range(chosen.replicas(chain.stages[0])):
+            try:
+                envelope = trip(prefix + replica_name(chain.name, index), Envelope("survey", reports=[]))
+            except BrokenChain as error:
+                if getattr(chosen, line) or f"'{prefix}{chain.name}' is not ready" not in str(error):
+                    raise
+            else:
+                found.setdefault(line, {}).update({report.stage: report for report in envelope.reports or []})
+    return {line: list(reports.values()) for line, reports in found.items() if any(map(_serves, reports.values()))}
+
+
+def _serves(report: Report) -> bool:
+    return bool(report.capabilities.model)

@@ -1,6 +1,8 @@
 """The engine thread of a stage: it owns the streams, and hands their messages to the family's worker."""
 
+import logging
 import queue
+import time
 from collections import deque
 from collections.abc import Callable
 from functools import partial
@@ -12,6 +14,8 @@ from omnitriton.backends.transport import Assembler, pack
 from omnitriton.messages import Abort, Body, Failed, Message, Open
 from omnitriton.topology import FRONT, neighbours
 from omnitriton.worker import Job, Port, Worker
+
+logger = logging.getLogger(__name__)
 
 
 class _Stream(NamedTuple):
@@ -26,6 +30,8 @@ class Host:
     def __init__(self, stage: str, worker: Worker, post: Callable[[str, list[Message]], None]) -> None:
         self.streams: dict[str, _Stream] = {}
         self.evicted: deque[str] = deque(maxlen=256)  # owners that lost streams or messages by staying away
+        self.turn_began: float | None = None  # while the engine thread is at work
+        self.step_seconds = 0.0
         self._stage, self._worker, self._post = stage, worker, post
         self._assemblers: dict[str, Assembler] = {}
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
@@ -43,8 +49,11 @@ class Host:
 
     def run(self) -> None:
         while self._running:
+            self.turn_began = time.monotonic()
             if not self.turn():
-                self._wait()()
+                self.turn_began = None
+                task, self.turn_began = self._wait(), time.monotonic()
+                task()
 
     def _wait(self) -> Callable[[], None]:
         try:
@@ -57,7 +66,10 @@ class Host:
         arrived = not self._tasks.empty()
         while not self._tasks.empty():  # with the releases that these cause, so that no ended stream is stepped
             self._tasks.get()()
-        return self._worker.step() or arrived
+        began = time.monotonic()
+        if worked := self._worker.step():
+            self.step_seconds += time.monotonic() - began
+        return worked or arrived
 
     def _receive(self, owner: str, messages: list[Message]) -> None:
         assembler = self._assemblers.setdefault(owner, Assembler())
@@ -85,13 +97,15 @@ class Host:
                 stream.job.feed(body)
 
     def _open(self, owner: str, key: str, opening: Open) -> None:
-        port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key))
+        logger.info("request %s opened", key)
+        port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key), key)
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
 
     def _release(self, key: str) -> None:
         """The one place where a stream's state goes, whether it finished, failed or was aborted."""
         if stream := self.streams.pop(key, None):
+            logger.info("request %s left", key)
             stream.port.close()
             stream.job.release()
 

@@ -12,13 +12,15 @@ from omnitriton.messages import Abort, Body, Envelope, Failed, Message, Open
 from omnitriton.topology import FRONT, Chain
 
 SILENCE = 10.0  # seconds without a heartbeat, after which a stage is taken to be dead
+SHUN = 10.0  # seconds for which a replica that failed gets no stream that another could take
 
 Arrival = tuple[str, str, Body]  # stream, source stage, body
 
 
 class Link:
-    def __init__(self, prefix: str, chain: Chain, deliver: Callable[[list[Arrival]], None]) -> None:
-        self._ensemble, self._stages, self._deliver = prefix + chain.name, chain.stages, deliver
+    def __init__(self, ensemble: str, chain: Chain, deliver: Callable[[list[Arrival]], None]) -> None:
+        self._ensemble, self.stages, self._deliver = ensemble, chain.stages, deliver
+        self._broken_at = self._opened_at = -SHUN
         self._lock = threading.RLock()
         self._has_mail, self._has_streams = threading.Condition(self._lock), threading.Condition(self._lock)
         self._running = True
@@ -27,20 +29,25 @@ class Link:
         self._threads = [edge.spawn("submit", self._submit)]
         self._threads += [edge.spawn(stage, partial(self._collect, stage)) for stage in chain.stages]
 
+    def load(self) -> tuple[bool, int, float]:
+        """The least is the replica to use: one that works, then the emptiest, then the longest unused."""
+        return time.monotonic() - self._broken_at < SHUN, len(self._streams), self._opened_at
+
     def open(self, stream: str, opening: Open) -> None:
-        messages = pack(FRONT, self._stages[0], stream, opening)
+        messages = pack(FRONT, self.stages[0], stream, opening)
         with self._lock:
             if not self._streams:
-                self._heard = dict.fromkeys(self._stages, time.monotonic())
+                self._heard = dict.fromkeys(self.stages, time.monotonic())
             self._streams.add(stream)
+            self._opened_at = time.monotonic()
             self._send(messages)
             self._has_streams.notify_all()
 
-    def send(self, stream: str | None, body: Body) -> None:
+    def send(self, stream: str, body: Body) -> None:
         """To the first stage, if the stream is still open."""
         with self._lock:
             if stream in self._streams:
-                self._send(pack(FRONT, self._stages[0], stream, body))
+                self._send(pack(FRONT, self.stages[0], stream, body))
 
     def forget(self, stream: str) -> None:
         with self._lock:
@@ -69,6 +76,7 @@ class Link:
 
     def _break(self, cause: str) -> None:
         self._deliver([(stream, FRONT, Failed(cause)) for stream in self._streams])
+        self._broken_at = time.monotonic()
         self._start_afresh()
 
     def _send(self, messages: list[Message]) -> None:
@@ -110,7 +118,7 @@ class Link:
             self._heard[envelope.wait_at] = time.monotonic()
         arrivals = []
         for message in envelope.messages:
-            if message.to in self._stages:  # for an earlier stage, so it has to go round again
+            if message.to in self.stages:  # for an earlier stage, so it has to go round again
                 self._send([message])
             elif isinstance(body := self._assembler.add(message), Abort):
                 self._streams.discard(message.stream)

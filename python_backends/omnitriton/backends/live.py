@@ -8,14 +8,15 @@ from typing import Any
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge, parsing
+from omnitriton.backends.front import Caller
 from omnitriton.backends.fronts import SpeakingFront
 from omnitriton.errors import RequestError
-from omnitriton.messages import Close, Text
+from omnitriton.messages import Body, Close, Text
 
 
 @dataclass
 class _Session:
-    stream: str | None  # none if it was refused
+    stream: str  # which is in no call if it was refused, or has ended
     heard: float
     characters: int = 0
 
@@ -25,53 +26,54 @@ class LiveFront(SpeakingFront):
 
     def initialize(self, args: dict[str, str]) -> None:
         self._sessions: dict[int | str, _Session] = {}
-        self._patience = float(edge.config_parameters(args)["max_idle_seconds"])
         super().initialize(args)
 
-    def receive(self, request: Any, inputs: parsing.Inputs) -> None:
-        flags, key, sender = request.flags(), request.correlation_id(), request.get_response_sender()
-        if flags & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START:
-            self._tasks.put(partial(self._start, key, sender, inputs))
-        else:
-            self._tasks.put(partial(self._add, key, sender, inputs))
+    def receive(self, request: Any, caller: Caller, inputs: parsing.Inputs) -> None:
+        flags, key = request.flags(), request.correlation_id()
+        handle = self._start if flags & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START else self._add
+        self._tasks.put(partial(handle, key, caller, inputs))
         if flags & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
             self._tasks.put(partial(self._close, key))
 
-    def _start(self, key: int | str, sender: Any, inputs: parsing.Inputs) -> None:
+    def _start(self, key: int | str, caller: Caller, inputs: parsing.Inputs) -> None:
         self._fail(key, RequestError("sequence_id", "another request started a sequence with the same id"))
         try:
+            inputs.check_size()
             opening = parsing.speech(inputs, live=True)
         except RequestError as error:
-            sender.send(edge.refusal(error), edge.FINAL)
-            self._sessions[key] = _Session(None, time.monotonic())
+            self._answer(caller, "refused", edge.refusal(error))
         else:
-            self._sessions[key] = _Session(self._admit(sender, self.find_chain(), opening), time.monotonic())
+            self._sessions[key] = _Session(caller.stream, time.monotonic(), len(opening.text))
+            self._admit(caller, self.find_chain(), opening)
 
-    def _add(self, key: int | str, sender: Any, inputs: parsing.Inputs) -> None:
+    def _add(self, key: int | str, caller: Caller, inputs: parsing.Inputs) -> None:
         """A later piece has no response of its own. What goes wrong is said on the first request."""
-        sender.send(flags=edge.FINAL)
+        caller.sender.send(flags=edge.FINAL)
         if not (session := self._sessions.get(key)):
             return
         try:
             text = inputs.verbatim("text_input")
             session.heard, session.characters = time.monotonic(), session.characters + len(text)
-            parsing.check_length("text_input", session.characters, parsing.LONGEST_SPEECH)
+            inputs.check_length("text_input", session.characters, "max_speech_characters")
         except RequestError as error:
             self._fail(key, error)
         else:
-            self._links[self._chain].send(session.stream, Text(text))
+            self._pass_on(session, Text(text))
 
     def _close(self, key: int | str) -> None:
         if session := self._sessions.pop(key, None):
-            self._links[self._chain].send(session.stream, Close())
+            self._pass_on(session, Close())
+
+    def _pass_on(self, session: _Session, body: Body) -> None:
+        if call := self._calls.get(session.stream):
+            call.link.send(session.stream, body)
 
     def _fail(self, key: int | str, error: RequestError) -> None:
         if (session := self._sessions.pop(key, None)) and session.stream in self._calls:
-            self._end(session.stream, edge.refusal(error))
+            self._end(session.stream, "refused", edge.refusal(error))
 
     def _watch(self) -> None:
         super()._watch()
-        for key in [
-            key for key, session in self._sessions.items() if time.monotonic() - session.heard > self._patience
-        ]:
-            self._fail(key, RequestError("sequence_end", f"no text came for {self._patience:g} s (max_idle_seconds)"))
+        patience = self._settings.max_idle_seconds
+        for key in [key for key, session in self._sessions.items() if time.monotonic() - session.heard > patience]:
+            self._fail(key, RequestError("sequence_end", f"no text came for {patience:g} s (max_idle_seconds)"))

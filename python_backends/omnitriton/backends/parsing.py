@@ -1,18 +1,20 @@
 """A request's tensors to a typed opening. Checks that need the loaded model are the first stage's."""
 
 import secrets
+from collections.abc import Collection
 from typing import Any, TypeVar
 
 import msgspec
+from msgspec.structs import replace
 
-from omnitriton.backends import conversation
+from omnitriton.backends import conversation, limits
 from omnitriton.backends.fields import file_bytes, parse_json
 from omnitriton.errors import RequestError
 from omnitriton.messages import Attachment, Chat, Drawing, MediaKind, Medium, Speech, Transcription, Turn
 from omnitriton.parameters import DrawParameters, Parameters, Sampling
+from omnitriton.settings import Settings
 
-LONGEST_PROMPT, LONGEST_SPEECH = 1_000_000, 8_000_000  # characters
-LONGEST_DESCRIPTION = 32_000
+LONGEST_DESCRIPTION = 32_000  # characters
 LENGTH_KEYS = ("max_tokens", "min_tokens", "ignore_eos")
 MEDIA: tuple[MediaKind, ...] = ("image", "video", "audio")
 
@@ -22,9 +24,19 @@ Shape = TypeVar("Shape", bound=Sampling)
 class Inputs:
     """A request's BYTES tensors, and its Triton parameters as JSON. An empty input is the same as a missing one."""
 
-    def __init__(self, tensors: dict[str, list[bytes]], request_parameters: str = "") -> None:
+    def __init__(
+        self, tensors: dict[str, list[bytes]], settings: Settings | None = None, request_parameters: str = ""
+    ) -> None:
+        self.settings = settings or Settings()
         self._tensors = {name: [value for value in values if value] for name, values in tensors.items()}
         self._request_parameters = request_parameters
+
+    def check_size(self) -> None:
+        size = sum(len(value) for values in self._tensors.values() for value in values)
+        limits.check("request", size, "bytes", self.settings, "max_request_bytes")
+
+    def check_length(self, field: str, characters: int, key: str) -> None:
+        limits.check(field, characters, "characters", self.settings, key)
 
     def verbatim(self, name: str) -> str:
         try:
@@ -35,29 +47,46 @@ class Inputs:
     def text(self, name: str) -> str | None:
         return text if (text := self.verbatim(name)).strip() else None
 
+    def json(self, name: str) -> str | None:
+        limits.check_nesting(name, (text := self.text(name)) or "", self.settings)
+        return text
+
     def files(self, name: str) -> list[bytes]:
         return [file_bytes(value) for value in self._tensors.get(name, ())]
 
-    def attachments(self, kind: MediaKind) -> list[Attachment]:
-        files = self.files(kind)
-        return [Attachment(kind, data, f"{kind}[{at}]" if len(files) > 1 else kind) for at, data in enumerate(files)]
+    def attachments(self, kind: MediaKind, name: str = "") -> list[Attachment]:
+        files = self.files(name := name or kind)
+        return [Attachment(kind, data, f"{name}[{at}]" if len(files) > 1 else name) for at, data in enumerate(files)]
 
-    def parameters(self) -> Parameters:
-        _check(parameters := self.parameters_as(Parameters))
+    def parameters(self, defaulted: Collection[str] = Parameters.__struct_fields__) -> Parameters:
+        """The operator's defaults apply to the keys in `defaulted`."""
+        defaults = msgspec.json.decode(self.settings.default_sampling_parameters)
+        _check(
+            parameters := self.parameters_as(Parameters, {key: defaults[key] for key in defaults.keys() & defaulted})
+        )
         return parameters
 
-    def parameters_as(self, shape: type[Shape]) -> Shape:
+    def parameters_as(self, shape: type[Shape], defaults: dict[str, Any]) -> Shape:
         """`sampling_parameters` over Triton's request parameters, with a seed drawn if there is none."""
         name = "sampling_parameters"
         merged = parse_json(name, self._request_parameters or "{}", dict[str, Any])
-        merged |= parse_json(name, self.text(name) or "{}", dict[str, Any])
+        merged |= parse_json(name, self.json(name) or "{}", dict[str, Any])
         given = {key: value for key, value in merged.items() if value is not None and not _is_tritons(key)}
         if isinstance(given.get("modalities"), str):  # a request parameter cannot be a list
             given["modalities"] = given["modalities"].replace(",", " ").split()
         try:
-            return msgspec.convert({"seed": secrets.randbits(63)} | given, shape, strict=False)
+            return msgspec.convert({"seed": secrets.randbits(63)} | _over(given, defaults), shape, strict=False)
         except msgspec.ValidationError as error:
             raise RequestError(name, str(error)) from None
+
+
+def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A request that gives any length gives them all, so that no default can contradict it."""
+    given = {key: value for key, value in given.items() if value is not None}
+    unused = LENGTH_KEYS if given.keys() & LENGTH_KEYS else ()
+    merged = {key: value for key, value in defaults.items() if key not in unused} | given
+    nested = [key for key in ("talker", "predictor") if key in defaults and isinstance(given.get(key), dict)]
+    return merged | {key: _over(given[key], defaults[key]) for key in nested}
 
 
 def _is_tritons(key: str) -> bool:
@@ -71,13 +100,8 @@ def _check(parameters: Parameters) -> None:
     parameters.predictor.refuse(LENGTH_KEYS, "the predictor always fills one frame", "predictor.")
 
 
-def check_length(field: str, characters: int, limit: int) -> None:
-    if characters > limit:
-        raise RequestError(field, f"the text has {characters} characters, and the limit is {limit}")
-
-
 def chat(inputs: Inputs) -> Chat:
-    text, messages = inputs.text("text_input"), inputs.text("messages")
+    text, messages = inputs.text("text_input"), inputs.json("messages")
     if text and messages:
         raise RequestError("messages", "send either messages or text_input, not both")
     field = "messages" if messages else "text_input"
@@ -89,34 +113,46 @@ def chat(inputs: Inputs) -> Chat:
     parts = [part for turn in turns for part in turn.parts]
     if not any(isinstance(part, Attachment) or part.strip() for part in parts):
         raise RequestError(field, "the prompt is empty: send text, audio, an image or a video")
-    check_length(field, sum(len(part) for part in parts if isinstance(part, str)), LONGEST_PROMPT)
-    tools = conversation.check_tools(inputs.text("tools"))
+    tools = conversation.check_tools(inputs.json("tools"))
+    inputs.check_length(field, sum(len(part) for part in parts if isinstance(part, str)), "max_prompt_characters")
+    inputs.check_length("tools", len(tools or ""), "max_prompt_characters")
+    files = iter(limits.bounded([part for part in parts if isinstance(part, Attachment)], inputs.settings))
+    turns = [
+        replace(turn, parts=[part if isinstance(part, str) else next(files) for part in turn.parts]) for turn in turns
+    ]
     return Chat(turns, field, inputs.parameters(), inputs.text("voice"), tools)
 
 
 def speech(inputs: Inputs, live: bool = False) -> Speech:
     if not (text := inputs.verbatim("text_input")).strip() and not live:
         raise RequestError("text_input", "there is no text to speak")
-    check_length("text_input", len(text), LONGEST_SPEECH)
-    parameters = inputs.parameters()
+    inputs.check_length("text_input", len(text), "max_speech_characters")
+    parameters = inputs.parameters(defaulted=("seed", "speed", "talker", "predictor"))
     parameters.refuse((*LENGTH_KEYS, "stop"), "limits a written reply; talker.max_tokens limits speech")
     options = {key: inputs.text(key) for key in ("voice", "instructions", "language", "ref_text", "speaker_embedding")}
+    for key, value in options.items():
+        inputs.check_length(key, len(value or ""), "max_prompt_characters")
     return Speech(text, parameters, live, ref_audio=next(iter(inputs.files("ref_audio")), None), **options)
 
 
 def transcription(inputs: Inputs) -> Transcription:
     if not (files := inputs.attachments("audio")):
         raise RequestError("audio", "there is no audio to transcribe")
-    return Transcription(files[0], inputs.parameters(), inputs.text("language"))
+    return Transcription(
+        limits.bounded(files, inputs.settings)[0], inputs.parameters(defaulted=()), inputs.text("language")
+    )
 
 
 def drawing(inputs: Inputs, medium: Medium) -> Drawing:
     if not (text := inputs.text("text_input")):
         raise RequestError("text_input", f"the prompt is empty: describe the {medium}")
-    parameters = inputs.parameters_as(DrawParameters)
-    parameters.refuse(LENGTH_KEYS, f"the size of the {medium} sets the number of tokens")
-    check_length("text_input", len(text), LONGEST_DESCRIPTION)
-    check_length("sampling_parameters.negative_prompt", len(parameters.negative_prompt or ""), LONGEST_DESCRIPTION)
-    mask = next((Attachment("image", data, "mask") for data in inputs.files("mask")), None)
-    video = next(iter(inputs.attachments("video")), None)
-    return Drawing(medium, text, parameters, inputs.attachments("image"), mask, video)
+    parameters = inputs.parameters_as(DrawParameters, msgspec.json.decode(inputs.settings.default_draw_parameters))
+    longest = min(LONGEST_DESCRIPTION, inputs.settings.max_prompt_characters)
+    for field, given in (("text_input", text), ("sampling_parameters.negative_prompt", parameters.negative_prompt)):
+        if len(given or "") > longest:
+            raise RequestError(field, f"the text has {len(given or '')} characters, and the limit is {longest}")
+    images, video, mask = (
+        limits.bounded(files, inputs.settings)
+        for files in (inputs.attachments("image"), inputs.attachments("video"), inputs.attachments("image", "mask"))
+    )
+    return Drawing(medium, text, parameters, images, next(iter(mask), None), next(iter(video), None))

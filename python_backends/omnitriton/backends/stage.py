@@ -4,17 +4,22 @@ import gc
 import logging
 import os
 import sys
+import threading
+import time
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import msgspec
 import triton_python_backend_utils as pb
 
-from omnitriton import lines, settings
+from omnitriton import lines
 from omnitriton.backends import edge
 from omnitriton.backends.host import Host
 from omnitriton.backends.post import Post
+from omnitriton.errors import SetupError
 from omnitriton.messages import Envelope, Message, Report, decode_envelope
+from omnitriton.topology import replica_name
 
 logger = logging.getLogger(__name__)
 
@@ -28,13 +33,14 @@ ENVIRONMENT = {  # read when torch and transformers are imported; the operator's
 
 class Stage:
     def initialize(self, args: dict[str, str]) -> None:
-        edge.check_numpy()
         os.environ.update(ENVIRONMENT | os.environ)
-        parameters = edge.config_parameters(args)
-        self._name = parameters.pop("stage")
-        chosen = settings.parse(parameters | settings.from_environment())
-        family = lines.family_of(self._name, chosen)
+        shared, own = edge.configuration(args, "stage")
+        self._name, family = own["stage"], lines.family_of(own["stage"], shared)
+        chosen = shared.of(self._name)
+        self._replica, self._patience = chosen.replica, chosen.patience(self._name)
         self._capabilities, self._worker = family.capabilities, family.worker(self._name)
+        if family.capabilities.model and self._worker.counters().get("ranks", 1) != chosen.ranks:
+            raise SetupError(f"the {self._name} of {family.capabilities.model} cannot be split: leave it on one device")
         self._voice_folder = str(chosen.voice_folder)
         sys.setswitchinterval(0.001)  # envelopes must not wait out a large step's bookkeeping
         gc.collect()
@@ -42,7 +48,7 @@ class Stage:
         self._post = Post(lambda owner, lost: self._host.abandon(owner, lost))
         self._host: Host = Host(self._name, self._worker, self._post.put)
         self._crash: str | None = None
-        self._threads = [edge.spawn("engine", self._run_engine), edge.spawn("post", self._post.run)]
+        self._threads = [self._watched("engine", self._host.run), self._watched("post", self._post.run)]
 
     def execute(self, requests: list[Any]) -> None:
         for request in requests:
@@ -60,12 +66,20 @@ class Stage:
         for thread in self._threads:
             thread.join(5)
 
-    def _run_engine(self) -> None:
-        try:
-            self._host.run()
-        except Exception as error:
-            logger.exception("the %s's engine crashed", self._name)
-            self._crash = f"the {self._name} has stopped: {error}"
+    def _watched(self, name: str, run: Callable[[], None]) -> threading.Thread:
+        def target() -> None:
+            try:
+                run()
+            except BaseException as error:
+                logger.exception("the %s thread crashed", name)
+                self._crash = f"the {self._name} has stopped: {error}"
+
+        return edge.spawn(name, target)
+
+    def _trouble(self) -> str | None:
+        if (began := self._host.turn_began) and time.monotonic() - began > self._patience:
+            return f"the {self._name} is stuck: one step has taken over {self._patience:g} s (step_timeout)"
+        return self._crash
 
     def _handle(self, envelope: Envelope, sender: Any) -> None:
         if mine := [message for message in envelope.messages if message.to == self._name]:
@@ -79,18 +93,18 @@ class Stage:
 
     def _release(self, envelope: Envelope, sender: Any, added: list[Message]) -> None:
         """Every envelope that leaves also vouches for the engine thread."""
-        if self._crash:
-            response = edge.error_response(self._crash)
+        if trouble := self._trouble():
+            response = edge.error_response(trouble)
         elif envelope.owner in self._host.evicted:
             response = edge.error_response(f"the {self._name} dropped streams whose output was not collected")
         else:
             messages = [message for message in envelope.messages if message.to != self._name] + added
             reports = None if envelope.reports is None else [*envelope.reports, self._report()]
             onward = Envelope(envelope.owner, envelope.wait_at, messages, reports)
-            response = pb.InferenceResponse([edge.envelope_tensor("out", onward)])
+            response = pb.InferenceResponse([edge.packed_tensor("out", onward)])
         sender.send(response, edge.FINAL)
 
     def _report(self) -> Report:
-        return Report(
-            self._name, len(self._host.streams), self._worker.counters(), self._capabilities, self._voice_folder
-        )
+        name, counters = replica_name(self._name, self._replica), self._worker.counters()
+        timed = {**counters, "step_seconds": round(self._host.step_seconds, 6)}
+        return Report(name, len(self._host.streams), timed, self._capabilities, self._voice_folder)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent import futures
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -9,16 +10,16 @@ import triton_python_backend_utils as pb
 
 from omnitriton import __version__
 from omnitriton.backends import edge
-from omnitriton.messages import Envelope, Report
-from omnitriton.topology import LINES, SAMPLE_RATE
+from omnitriton.errors import UNANSWERED
+from omnitriton.messages import Report
+from omnitriton.topology import SAMPLE_RATE
 
 PATIENCE = 3.0  # seconds
 
 
 class StatusFront:
     def initialize(self, args: dict[str, str]) -> None:
-        edge.check_numpy()
-        self._prefix = edge.name_prefix(args, "status")
+        self._survey = partial(edge.survey, edge.name_prefix(args, "status"), edge.configuration(args)[0])
         self._prober = futures.ThreadPoolExecutor(1)
 
     def execute(self, requests: list[Any]) -> list[Any]:
@@ -26,24 +27,20 @@ class StatusFront:
         return [pb.InferenceResponse([edge.text_tensor("status", status)]) for _ in requests]
 
     def _probe(self) -> dict[str, Any]:
-        probe = self._prober.submit(self._ask)
+        probe = self._prober.submit(self._survey)
         try:
             lines = probe.result(PATIENCE)
         except edge.BrokenChain as error:
             return {"healthy": False, "error": str(error)}
         except futures.TimeoutError:
             probe.cancel()
-            return {"healthy": False, "error": f"the stages did not answer within {PATIENCE:g} s"}
+            return {"healthy": False, "error": f"{UNANSWERED} within {PATIENCE:g} s"}
         for reports in lines.values():
             if len(models := {report.capabilities.model or "none" for report in reports}) > 1:
                 return {"healthy": False, "error": f"the stages hold different models: {', '.join(sorted(models))}"}
-        if not (served := {line: reports for line, reports in lines.items() if reports[0].capabilities.model}):
+        if not lines:
             return {"healthy": False, "error": "the stages hold no model"}
-        return {"healthy": True, **_describe(served)}
-
-    def _ask(self) -> dict[str, list[Report]]:
-        question = Envelope("status", reports=[])
-        return {line: edge.trip(self._prefix + chain.name, question).reports or [] for line, chain in LINES.items()}
+        return {"healthy": True, **_describe(lines)}
 
 
 def _describe(served: dict[str, list[Report]]) -> dict[str, Any]:

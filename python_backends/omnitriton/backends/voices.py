@@ -17,14 +17,16 @@ from omnitriton.voice_store import Clip, VoiceStore, canonical
 
 class VoicesFront:
     def initialize(self, args: dict[str, str]) -> None:
-        edge.check_numpy()
+        self._settings = edge.configuration(args)[0]
         self._ensemble = edge.name_prefix(args, "voices") + SPEECH_CHAIN.name
 
     def execute(self, requests: list[Any]) -> list[Any]:
-        return [self._answer(Inputs(edge.input_values(request))) for request in requests]
+        return [self._answer(Inputs(edge.input_values(request), self._settings)) for request in requests]
 
     def _answer(self, inputs: Inputs) -> Any:
         try:
+            inputs.check_size()
+            inputs.check_length("ref_text", len(inputs.verbatim("ref_text")), "max_prompt_characters")
             talker, *_ = edge.trip(self._ensemble, Envelope("voices", reports=[])).reports or []
             store = VoiceStore(Path(talker.voice_folder))
             _act(inputs, talker.capabilities, store)

@@ -7,39 +7,16 @@ import time
 from collections.abc import Callable
 from concurrent import futures
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
 from omnitriton.bench.callers import Caller, Target, connect
 from omnitriton.bench.workload import Workload
 from omnitriton.client import OmnitritonError
+from omnitriton.timing import Timing
 
 CLIENTS_A_PROCESS, RATE_A_PROCESS = 32, 25  # with more, the client is the bottleneck
 RAMP = 0.5  # seconds over which the clients start
-
-
-@dataclass
-class Timing:
-    """One request. `start` is on the monotonic clock, which processes share; the other times count from it."""
-
-    start: float
-    seconds: float = 0.0
-    first_text: float | None = None
-    first_audio: float | None = None
-    half_second: float | None = None  # when the client first held 0.5 s of audio
-    audio: float = 0.0
-    gap: bool = False  # a player that started on the first chunk ran dry
-    tokens: tuple[int, int] = (0, 0)
-    error: str | None = None
-
-    def hear(self, now: float, seconds: float) -> None:
-        if self.first_audio is None:
-            self.first_audio = now
-        self.gap |= now - self.first_audio > self.audio
-        self.audio += seconds
-        if self.half_second is None and self.audio >= 0.5:
-            self.half_second = now
 
 
 def run(target: Target, workload: Workload, on_progress: Callable[[int], None] = lambda _: None) -> list[Timing]:
@@ -98,11 +75,7 @@ async def _timed(caller: Caller, workload: Workload, draw: random.Random) -> Tim
     arrivals, timing = caller(workload.task, workload.prompt(draw), workload.parameters(draw)), Timing(time.monotonic())
     try:
         async for arrival in arrivals:
-            timing.seconds = time.monotonic() - timing.start
-            if arrival.text and timing.first_text is None:
-                timing.first_text = timing.seconds
-            if arrival.audio:
-                timing.hear(timing.seconds, arrival.audio)
+            timing.notice(time.monotonic(), arrival.text, arrival.audio)
             timing.tokens = arrival.tokens or timing.tokens
     except OmnitritonError as error:
         timing.error = str(error)

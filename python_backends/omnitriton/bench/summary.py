@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from rich.table import Table
 
-from omnitriton.bench.load import Timing
 from omnitriton.bench.workload import Workload
+from omnitriton.timing import Timing
 
 COLUMNS = {  # key: heading, format
     "streams": ("Streams", "d"),

@@ -15,6 +15,7 @@ from omnitriton.client import Client
 from omnitriton.client.clients import DEFAULT_URL
 from omnitriton.errors import SetupError
 from omnitriton.launch import repository
+from omnitriton.launch.choosing import is_deploy_file
 
 
 class LoadFormat(str, Enum):
@@ -31,6 +32,9 @@ Domains = Annotated[
     list[str] | None,
     Option("--allowed-media-domain", help="Media URLs may point here, as cdn.example.com or *.example.com. Repeat it."),
 ]
+Ranks = Annotated[int | None, Option(min=1, help="Split the model's largest decoder over this many devices.")]
+ByExpert = Annotated[bool, Option("--enable-expert-parallel", help="Give each of those devices whole experts.")]
+DrainTime = Annotated[float, Option(min=0, help="How long open streams may go on after SIGTERM.")]
 BodySize = Annotated[int, Option(min=1, help="The largest request that the gateway reads.")]
 
 
@@ -45,18 +49,32 @@ def serve(
     api_key: ApiKey = None,
     domains: Domains = None,
     max_body_mb: BodySize = 128,
+    tensor_parallel_size: Ranks = None,
+    enable_expert_parallel: ByExpert = False,
+    drain_seconds: DrainTime = 300,
 ) -> None:
-    """Start Triton and the gateway."""
+    """Start Triton and the gateway, and restart Triton if a stage dies."""
     settings = repository.resolve(
-        models or (), deploy_config, load_format=load_format and load_format.value, data_dir=data_dir
+        models or (),
+        deploy_config,
+        load_format=load_format and load_format.value,
+        data_dir=data_dir,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
     )
     launcher = _launcher()
-    launcher.serve(settings, launcher.Door(host, port, api_key, domains or (), max_body_mb), triton_port, note)
+    door = launcher.Door(host, port, api_key, domains or (), max_body_mb)
+    arranged = bool(deploy_config) or any(map(is_deploy_file, models or ()))
+    launcher.serve(settings, door, triton_port, drain_seconds, note, place=not arranged)
 
 
 def gateway(
     url: Annotated[
-        list[str] | None, Option(help="A Triton's gRPC address. Repeat it for several.", show_default=DEFAULT_URL)
+        list[str] | None,
+        Option(
+            help="A Triton's gRPC address, or dns+NAME:PORT for all of a name's. Repeat it for several.",
+            show_default=DEFAULT_URL,
+        ),
     ] = None,
     host: str = "127.0.0.1",
     port: int = 8080,
@@ -64,10 +82,12 @@ def gateway(
     api_key: ApiKey = None,
     domains: Domains = None,
     max_body_mb: BodySize = 128,
+    drain_seconds: DrainTime = 300,
 ) -> None:
     """Start the gateway alone, in front of Triton servers elsewhere."""
     launcher = _launcher()
-    launcher.gateway(url or [DEFAULT_URL], prefix, launcher.Door(host, port, api_key, domains or (), max_body_mb), note)
+    door = launcher.Door(host, port, api_key, domains or (), max_body_mb)
+    launcher.gateway(url or [DEFAULT_URL], prefix, door, drain_seconds, note)
 
 
 def _launcher() -> ModuleType:
@@ -84,10 +104,17 @@ def build(
     load_format: Format = None,
     deploy_config: Deploy = None,
     data_dir: DataDir = None,
+    tensor_parallel_size: Ranks = None,
+    enable_expert_parallel: ByExpert = False,
 ) -> None:
     """Write a model repository for any Triton whose Python has omnitriton."""
     settings = repository.resolve(
-        models or (), deploy_config, load_format=load_format and load_format.value, data_dir=data_dir
+        models or (),
+        deploy_config,
+        load_format=load_format and load_format.value,
+        data_dir=data_dir,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
     )
     repository.build(output, settings, prefix)
     names = " and ".join(filter(None, [settings.model, settings.image_model]))

@@ -26,7 +26,7 @@ class Engine:
         self.model, self.context = model, min(context, pages * PAGE)
         model.device.release_unused()
         capacity = Capacity(pages, min(settings.sequences, tokens), tokens, self.context)
-        self._runner = Runner(model, capacity)
+        self._runner = Runner(model, capacity, settings)
         self._scheduler = Scheduler(
             pages,
             capacity.sequences,
@@ -38,6 +38,7 @@ class Engine:
         self._steps, self._unknown = 0, [0] * model.outputs
         self._generations: dict[Generation, None] = {}
         self._flight: Flight | None = None
+        self.on_every_rank = self._runner.on_every_rank
         self._runner.warm_up()
 
     @property
@@ -102,6 +103,7 @@ class Engine:
             "running": len(scheduler.running),
             "waiting": len(scheduler.waiting),
             "context": self.context,
+            "ranks": self.model.device.split.size,
             "cache_tokens": pool.count * PAGE,
             "cache_tokens_used": (pool.count - pool.free) * PAGE,
             "reused_tokens": scheduler.reused_tokens,

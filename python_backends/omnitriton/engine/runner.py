@@ -4,7 +4,7 @@ from array import array
 from collections.abc import Callable
 from functools import partial
 from itertools import chain, cycle
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -12,11 +12,13 @@ from torch import Tensor
 
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, Generation
 from omnitriton.engine.model import Model
+from omnitriton.engine.parallel import Alone, Leader, Shape
 from omnitriton.engine.scheduler import pages_for
 from omnitriton.engine.sequence import Span
 from omnitriton.engine.staging import Staging, buckets, fit
-from omnitriton.kernels.operands import PAGE, Draw, Layout
+from omnitriton.kernels.operands import PAGE, Draw
 from omnitriton.layers.device import Signal
+from omnitriton.settings import Settings
 
 LONG_HISTORY = 768  # positions, from which attention is split
 
@@ -54,7 +56,7 @@ class Runner:
     the same kernels without a graph.
     """
 
-    def __init__(self, model: Model, capacity: Capacity) -> None:
+    def __init__(self, model: Model, capacity: Capacity, settings: Settings) -> None:
         self._model, self._device, self._capacity = model, model.device, capacity
         device, (pages, sequences, tokens, context) = model.device, capacity
         self._tile_tokens = device.ops.tile_tokens(model.decoder.heads)
@@ -71,6 +73,7 @@ class Runner:
         )
         model.allocate(sequences)
         self._cache = model.decoder.new_cache(pages * PAGE)
+        self.ranks = Leader(settings, model.decoder, self._staging, pages * PAGE) if device.split.size > 1 else Alone()
         self._tapped = device.empty(0 if model.tap is None else pages * PAGE, model.decoder.width)
         self._states = device.empty(pages * PAGE + 1, model.state_width)  # padding writes to the last
         self._vectors = device.zeros(tokens * model.takes_vectors, model.decoder.width)
@@ -100,7 +103,7 @@ class Runner:
                 (self._draw, self._sequence_sizes),
             ):
                 for size in reversed(sizes):  # the largest first, so that the others fit in its scratch memory
-                    self._graphs[work.__name__, size] = self._device.record(partial(work, size))
+                    self._graphs[work.__name__, size] = self.ranks.paired(self._device.record(partial(work, size)))
         else:
             self._decode(1)
         self._device.synchronize()
@@ -109,6 +112,12 @@ class Runner:
     def admit(self, generation: Generation) -> None:
         generation.draws[:, Draw.SLOT] = generation.slot
         self._model.admit(generation)
+
+    def on_every_rank(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Rank 0's result of `function(decoder, cache, *arguments)`, which must all be picklable."""
+        self._device.activate()
+        self.ranks.call(function, *arguments)
+        return function(self._model.decoder, self._cache, *arguments)
 
     def launch(self, spans: list[Span]) -> Flight:
         """It samples each span that reaches its sequence's last row. At most two flights may be unread."""
@@ -215,21 +224,23 @@ class Runner:
         return injected
 
     def _decode(self, size: int, parts: int = 1) -> None:
-        hidden = self._layers(self._staging.layout(size, size, 1, parts), [])
+        hidden = self._layers(Shape(size, size, 1, parts), [])
         self._model.draw(hidden, self._staging.device["draws"][:size], self._drawn[:size])
 
     def _decode_long(self, size: int) -> None:
         self._decode(size, self._parts(size))
 
     def _prefill(self, tokens: int, injected: list[_Injected] | None = None) -> None:
-        hidden = self._layers(self._staging.layout(tokens, self._capacity.sequences, self._tile_tokens), injected or [])
+        hidden = self._layers(Shape(tokens, self._capacity.sequences, self._tile_tokens), injected or [])
         torch.index_select(hidden, 0, self._staging.device["last"], out=self._hidden)
 
     def _draw(self, size: int) -> None:
         self._model.draw(self._hidden[:size], self._staging.device["draws"][:size], self._drawn[:size])
 
-    def _layers(self, layout: Layout, injected: list[_Injected]) -> Tensor:
-        decoder, inputs, tap, tokens = self._model.decoder, self._staging.device, self._model.tap, len(layout.slots)
+    def _layers(self, shape: Shape, injected: list[_Injected]) -> Tensor:
+        decoder, inputs, tap, tokens = self._model.decoder, self._staging.device, self._model.tap, shape.tokens
+        layout = self._staging.layout(*shape)
+        self.ranks.begin(shape, bool(injected))
         rope = decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
         ids = inputs["rows"][:tokens] + self._carried.index_select(0, inputs["sources"][:tokens])
         x, normed = self._device.ops.embed(ids, self._model.table), None
@@ -246,6 +257,8 @@ class Runner:
                 if 0 < done < vectors.shape[1]:
                     x[rows] += vectors[:, done]
             if done < len(decoder.layers):
+                if injected or not done:
+                    self.ranks.share(x)
                 normed = decoder.run_layer(done, x, rope, self._cache, layout, None if injected else normed)
         if self._model.state_width:
             self._states[layout.slots] = self._model.state(ids, x)

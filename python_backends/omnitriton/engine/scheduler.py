@@ -60,9 +60,11 @@ class Scheduler:
             sequence.computed = end
             if end == len(sequence.rows):
                 sequence.answered = end
-            if self._reuse:
-                for index in range(start // PAGE, end // PAGE):
-                    self.pool.publish(sequence.pages[index], _digest(sequence, index))
+            self._publish(sequence, start)
+
+    def _publish(self, sequence: Sequence, start: int) -> None:
+        for index in range(start // PAGE, sequence.computed // PAGE) if self._reuse else ():
+            self.pool.publish(sequence.pages[index], _digest(sequence, index))
 
     @staticmethod
     def _next_span(sequence: Sequence, room: int) -> Span:
@@ -95,7 +97,8 @@ class Scheduler:
         self.reused_tokens += sequence.computed
         self.waiting.remove(sequence)
         self.running.append(sequence)
-        self._on_admit(sequence)
+        self._on_admit(sequence)  # which may compute some rows in a way of its own
+        self._publish(sequence, len(reused) * PAGE)
         return True
 
     def _evict(self, sequence: Sequence) -> None:

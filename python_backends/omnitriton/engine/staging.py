@@ -27,16 +27,17 @@ class Staging:
     """Named int32 arrays, in `host` and in `device`. Every step has the three that make a `Layout`."""
 
     def __init__(self, device: Device, tokens: int, tiles: int, pages: int, **others: tuple[int, ...]) -> None:
+        self.sizes = {"tokens": tokens, "tiles": tiles, "pages": pages, **others}
         shapes = {**others, "slots": (tokens,), "tiles": (tiles, 4), "pages": (pages,)}  # only some pages are sent
         starts = np.cumsum([0, *(-(-math.prod(shape) // 16) * 16 for shape in shapes.values())]).tolist()
         self._source = device.staging(starts[-1], dtype=torch.int32)
-        self._target = device.zeros(starts[-1], dtype=torch.int32)
+        self.whole = device.zeros(starts[-1], dtype=torch.int32)  # all of `device`
         self._pages_at = starts[-2]
         self.host: dict[str, np.ndarray] = {}
         self.device: dict[str, torch.Tensor] = {}
         for (name, shape), start in zip(shapes.items(), starts, strict=False):
             self.host[name] = self._source[start : start + math.prod(shape)].view(shape).numpy()
-            self.device[name] = self._target[start : start + math.prod(shape)].view(shape)
+            self.device[name] = self.whole[start : start + math.prod(shape)].view(shape)
 
     def send(self, runs: Iterable[Run], pages: np.ndarray, tile_tokens: int) -> None:
         """Lays the runs' tokens end to end, marks the rest as padding, and starts the copy."""
@@ -51,7 +52,7 @@ class Staging:
         host["slots"][: len(places)], host["pages"][: len(pages)] = pages[page] * PAGE + within, pages
         host["tiles"][: len(tiles)] = np.array(tiles, np.int32).reshape(-1, 4)
         used = self._pages_at + len(pages)
-        self._target[:used].copy_(self._source[:used], non_blocking=True)
+        self.whole[:used].copy_(self._source[:used], non_blocking=True)
 
     def layout(self, tokens: int, sequences: int, tile_tokens: int, parts: int = 1) -> Layout:
         """For a step of at most this many tokens and sequences."""

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING, ClassVar
 
 from omnitriton.engine import memory
 from omnitriton.errors import RequestError, SetupError
-from omnitriton.families import drawing
 from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.voice_book import VoiceBook
 from omnitriton.messages import Capabilities, Speech
@@ -49,12 +48,9 @@ class Family:
         return {}
 
     def cache_bytes(self, stage: str, device: "Device") -> int:
-        if device.memory is None:
-            return memory.HOST_CACHE
-        needs = self.whole.needs(device)
-        if self.settings.image_model:
-            needs |= drawing.load(self.settings).needs(device)
-        return memory.cache_bytes(stage, needs, device.memory)
+        from omnitriton import cards
+
+        return cards.cache_bytes(stage, self.whole.settings)
 
     def check_speech(self, speech: Speech) -> None:
         for name in SPEECH_INPUTS:

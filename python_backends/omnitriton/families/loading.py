@@ -43,6 +43,6 @@ def read_pickle(path: Path) -> dict[str, Any]:
 
 
 def model_need(build: Callable[[Weights], Model], device: Device) -> Need:
-    inventory = Inventory(device.dtype)
+    inventory = Inventory(device.dtype, device.split)
     per_position = build(inventory).bytes_per_position
     return Need(inventory.size, per_position)

@@ -15,7 +15,9 @@ TILE_ROWS = 64  # query heads times tokens, in a tile of a step that has prompts
 
 
 @triton.jit
-def _rotated(starts, GAINS, which, ROPE, tokens, D: tl.constexpr, BD: tl.constexpr, EPS: tl.constexpr):
+def _rotated(
+    starts, GAINS, which, ROPE, tokens, D: tl.constexpr, BD: tl.constexpr, EPS: tl.constexpr, LATE: tl.constexpr,
+):  # fmt: skip
     """The heads at `starts` [rows, 1], normalised and rotated, in float32."""
     d = tl.arange(0, BD)[None, :]
     if D == BD:
@@ -27,20 +29,20 @@ def _rotated(starts, GAINS, which, ROPE, tokens, D: tl.constexpr, BD: tl.constex
     if GAINS is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / D + EPS)[:, None]
         x *= scale * tl.load(GAINS + which * D + d, d < D, 0.0)
-        partner *= scale * tl.load(GAINS + which * D + other, d < D, 0.0)
+        partner *= scale * tl.load(GAINS + which * D + (d if LATE else other), d < D, 0.0)
     return x * cos + partner * sin
 
 
 @triton.jit
 def _new_entry(
     QKV, GAINS, ROPE, token, head, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    EPS: tl.constexpr,
+    EPS: tl.constexpr, LATE: tl.constexpr,
 ):  # fmt: skip
     """One token's key and value for one head, [1, BD] each."""
     tokens, d = token + tl.zeros((1, 1), tl.int32), tl.arange(0, BD)[None, :]
     start = QKV + (tokens * (H + 2 * KV) + H + head) * D
     value = tl.load(start + KV * D + d, d < D, 0.0)
-    return _rotated(start, GAINS, 1, ROPE, tokens, D, BD, EPS).to(value.dtype), value
+    return _rotated(start, GAINS, 1, ROPE, tokens, D, BD, EPS, LATE).to(value.dtype), value
 
 
 @triton.jit
@@ -54,22 +56,23 @@ def _write(CACHE, slot, head, key, value, KV: tl.constexpr, D: tl.constexpr, BD:
 @triton.jit
 def _store(
     QKV, GAINS, ROPE, CACHE, SLOTS, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    EPS: tl.constexpr, PDL: tl.constexpr,
+    EPS: tl.constexpr, LATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
     token, head = tl.program_id(0), tl.program_id(1)
     slot = tl.load(SLOTS + token)
     wait(PDL)
     if slot >= 0:
-        key, value = _new_entry(QKV, GAINS, ROPE, token, head, H, KV, D, BD, EPS)
+        key, value = _new_entry(QKV, GAINS, ROPE, token, head, H, KV, D, BD, EPS, LATE)
         _write(CACHE, slot, head, key, value, KV, D, BD)
 
 
 @triton.jit
 def _attend(
     QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
-    BD: tl.constexpr, EPS: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr, FEWEST: tl.constexpr,
-    BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, WARPS: tl.constexpr, PDL: tl.constexpr,
+    BD: tl.constexpr, EPS: tl.constexpr, LATE: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr,
+    FEWEST: tl.constexpr, BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, WARPS: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile and one KV head. It takes tiles of FEWEST tokens or more.
 
@@ -98,10 +101,10 @@ def _attend(
         lanes, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
         within = tl.minimum(lanes // GROUP, count - 1)
         tokens, heads = first + within, head * GROUP + lanes % GROUP
-        q = _rotated(QKV + (tokens * (H + 2 * KV) + heads) * D, GAINS, 0, ROPE, tokens, D, BD, EPS)
+        q = _rotated(QKV + (tokens * (H + 2 * KV) + heads) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
         q = q.to(QKV.dtype.element_ty)
         if DECODE:
-            key, value = _new_entry(QKV, GAINS, ROPE, first, head, H, KV, D, BD, EPS)
+            key, value = _new_entry(QKV, GAINS, ROPE, first, head, H, KV, D, BD, EPS, LATE)
             peak, total = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * D**-0.5, tl.full((BM,), 1.0, tl.float32)
             acc = tl.zeros((BM, BD), tl.float32) + value
             if PARTS > 1:  # the new token belongs to the first part; in the others it weighs nothing
@@ -144,7 +147,7 @@ def _join(MIXES, PEAKS, OUT, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.conste
 @triton.jit
 def _attend_one_page(
     QKV, GAINS, ROPE, CACHE, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    EPS: tl.constexpr, PDL: tl.constexpr,
+    EPS: tl.constexpr, LATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Decoding when each history fits one page: one query head, no loop and no tensor cores."""
     begin(PDL)
@@ -154,8 +157,8 @@ def _attend_one_page(
     wait(PDL)
     keys, values = tl.load(at, cached, 0.0), tl.load(at + KV * D, cached, 0.0)
     tokens = token + tl.zeros((1, 1), tl.int32)
-    q = _rotated(QKV + (tokens * (H + 2 * KV) + head) * D, GAINS, 0, ROPE, tokens, D, BD, EPS)
-    key, value = _new_entry(QKV, GAINS, ROPE, token, head // (H // KV), H, KV, D, BD, EPS)
+    q = _rotated(QKV + (tokens * (H + 2 * KV) + head) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
+    key, value = _new_entry(QKV, GAINS, ROPE, token, head // (H // KV), H, KV, D, BD, EPS, LATE)
     scores = tl.where(t <= index, tl.sum(q * tl.where(t == index, key, keys), 1)[:, None] * D**-0.5, -1e30)
     weights = tl.exp(scores - tl.max(scores, 0)[None, :])
     mixed = tl.sum(weights * tl.where(t == index, value, values), 0) / tl.sum(weights, 0)
@@ -183,7 +186,7 @@ def plan(programs: int, decode: bool, one_page: bool) -> tuple[int, int, int]:
 
 
 def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
-    shape = heads.count, heads.kv_count, heads.width, block(heads.width), heads.eps
+    shape = heads.count, heads.kv_count, heads.width, block(heads.width), heads.eps, heads.gains_last
     decode, tiles = layout.tile_tokens == 1, len(layout.tiles)
     if not decode:
         launch(_store, (len(qkv), heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, *shape, warps=1)

@@ -12,15 +12,19 @@ from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, l
 from omnitriton.kernels.operands import Experts
 
 FEW_TOKENS = 2
+WIDEST_TOKEN = 1 << 13  # inner values of all a token's experts, beyond which they do not fit a program's registers
 
 
 @triton.jit(do_not_specialize=["T"])
 def _route(
     X, LOGITS, SLOTS, CHOSEN, WEIGHTS, SCALES, COUNTS, MEMBERS, T, K: tl.constexpr, BK: tl.constexpr,
     EPS: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, TOP: tl.constexpr, SHARED: tl.constexpr, BP: tl.constexpr,
-    RENORMALISE: tl.constexpr, PDL: tl.constexpr,
+    RENORMALISE: tl.constexpr, FIRST: tl.constexpr, HERE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Picks one token's experts, and works out its norm's scale. With MEMBERS, it joins those experts' lists."""
+    """Picks one token's experts, and works out its norm's scale. With MEMBERS, it joins those experts' lists.
+
+    Of the E routed experts, HERE are on this rank, from FIRST on. The others get a weight of zero.
+    """
     begin(PDL)
     token, e, p, k = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BP), tl.arange(0, BK)
     live, row = tl.load(SLOTS + token) >= 0, LOGITS + token * (E + (1 if SHARED > 0 else 0))
@@ -38,6 +42,11 @@ def _route(
     if SHARED > 0:
         weights = tl.where(p < TOP, weights, tl.sigmoid(tl.load(row + E)))
     pairs, real = token * (TOP + SHARED) + p, p < TOP + SHARED
+    if HERE < E:
+        held = (p >= TOP) | ((chosen >= FIRST) & (chosen < FIRST + HERE))
+        chosen = tl.where(held, chosen - tl.where(p < TOP, FIRST, E - HERE), 0)
+        weights = tl.where(held, weights, 0.0)
+        live = live & (weights != 0)
     tl.store(CHOSEN + pairs, chosen, real)
     tl.store(WEIGHTS + pairs, weights, real)
     tl.store(SCALES + token, tl.rsqrt(tl.sum(x * x) / K + EPS))
@@ -109,13 +118,15 @@ def _by_expert(
 
 @triton.jit
 def _combine(
-    PARTS, SLOTS, COUNTS, X, P: tl.constexpr, N: tl.constexpr, E: tl.constexpr, BP: tl.constexpr, BE: tl.constexpr,
-    PDL: tl.constexpr,
+    PARTS, SLOTS, COUNTS, WEIGHTS, X, P: tl.constexpr, N: tl.constexpr, E: tl.constexpr, BP: tl.constexpr,
+    BE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
     token, n, p = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512), tl.arange(0, BP)[:, None]
     live = tl.load(SLOTS + token) >= 0
     wait(PDL)
+    if WEIGHTS is not None:  # another rank's experts wrote nothing
+        live = live & (tl.load(WEIGHTS + token * P + p, p < P, 0.0) != 0)
     parts = tl.load(PARTS + (token * P + p) * N + n[None, :], (p < P) & (n[None, :] < N) & live, 0.0)
     tl.store(X + token * N + n, tl.load(X + token * N + n, n < N, 0.0) + tl.sum(parts.to(tl.float32), 0), n < N)
     if token + tl.program_id(1) == 0:
@@ -129,10 +140,11 @@ def plan(rows_per_expert: float, k: int) -> tuple[int, int, int, int, int]:
     return (32, 64, 128, 4, 3) if rows_per_expert <= 24 else (64, 128, 64, 4, 3)
 
 
-def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor) -> Tensor:
-    """Adds the experts' output to `x`. `logits` are the router's."""
+def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+    """Adds the experts' output to `into`. `logits` are the router's."""
     tokens, (total, width, inner), each = len(x), layer.down.shape, layer.top_k + layer.shared
-    routed, span, few = total - layer.shared, triton.next_power_of_2(each), len(x) <= FEW_TOKENS
+    routed, span = layer.routed, triton.next_power_of_2(each)
+    few = tokens <= FEW_TOKENS and span * block(inner) <= WIDEST_TOKEN
     chosen, members = slots.new_empty(tokens, each), None if few else slots.new_empty(total, tokens)
     weights, scales, hidden = (
         logits.new_empty(tokens, each),
@@ -142,14 +154,16 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor) -> Tensor:
     launch(
         _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width,
         block(width), layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise,
-        warps=1,
+        layer.first, total - layer.shared, warps=1,
     )  # fmt: skip
     if few:
         grid = triton.cdiv(2 * inner, 4), tokens * each
         launch(_up_by_pair, grid, x, layer.up, chosen, scales, hidden, each, 2 * inner, width, 4, block(width))
         grid = triton.cdiv(width, 2), tokens
-        launch(_down_by_token, grid, hidden, layer.down, chosen, weights, x, each, width, inner, span, 2, block(inner))
-        return x
+        launch(
+            _down_by_token, grid, hidden, layer.down, chosen, weights, into, each, width, inner, span, 2, block(inner)
+        )
+        return into
     parts = x.new_empty(tokens * each, width)
     for source, weight, factors, target in ((x, layer.up, scales, hidden), (hidden, layer.down, weights, parts)):
         _, n, k = weight.shape
@@ -159,5 +173,6 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor) -> Tensor:
             each, n, k, source is x, bm, bn, depth(x, k, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
         )  # fmt: skip
     grid = tokens, triton.cdiv(width, 512)
-    launch(_combine, grid, parts, slots, layer.counts, x, each, width, total, span, block(total))
-    return x
+    partial = weights if total - layer.shared < routed else None
+    launch(_combine, grid, parts, slots, layer.counts, partial, into, each, width, total, span, block(total))
+    return into

@@ -28,6 +28,7 @@ class Heads:
     window: int | None = None
     gains: Tensor | None = None  # [2, width]: of the query's and the key's RMS norm
     eps: float = 1e-6
+    gains_last: bool = False  # they follow the rotation
 
 
 @dataclass(frozen=True)
@@ -54,6 +55,12 @@ class Experts:
     shared: int
     renormalise: bool
     counts: Tensor  # [experts] int32: the kernels' scratch, all zero between calls
+    first: int = 0  # with expert parallelism, the routed experts here are the router's from this one on
+
+    @property
+    def routed(self) -> int:
+        """On all ranks together."""
+        return self.router.weight.shape[0] - bool(self.shared)
 
 
 class Draw(IntEnum):

@@ -1,21 +1,23 @@
-"""Writes a model repository: the committed one, with settings in its stages and a prefix on its names."""
+"""Writes a model repository: the committed one, with settings in its models, replicas, and a prefix on its names."""
 
 import re
 import shutil
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator
 from pathlib import Path
 
 import msgspec
 from google.protobuf import text_format
 from tritonclient.grpc import model_config_pb2
 
-from omnitriton import settings
 from omnitriton.errors import SetupError
-from omnitriton.launch import deploy
-from omnitriton.topology import LINE_OF
+from omnitriton.launch.choosing import resolve
+from omnitriton.settings import Settings
+from omnitriton.topology import LINE_OF, replica_name
+
+__all__ = ["build", "resolve", "template"]
 
 PACKAGE = Path(__file__).parents[1]
+IDLE_MARGIN = 30  # seconds by which Triton's patience with a live session exceeds the front's
 
 
 def template() -> Path:
@@ -24,69 +26,27 @@ def template() -> Path:
     return packaged if packaged.is_dir() else PACKAGE.parents[1] / "model_repository"
 
 
-def resolve(models: Sequence[str] = (), deploy_file: Path | None = None, **flags: str | None) -> settings.Settings:
-    """The command line beats the deploy file, which beats the environment.
-
-    Paths become absolute, since Triton may run elsewhere.
-    """
-    files = [Path(name) for name in models if name.endswith((".yaml", ".yml"))] + ([deploy_file] if deploy_file else [])
-    checkpoints = [name for name in models if not name.endswith((".yaml", ".yml"))]
-    if len(files) > 1:
-        raise SetupError("expected one deploy file at most")
-    values = settings.from_environment() | (deploy.read(files[0]) if files else {})
-    if "model" in values and _draws(values["model"]):
-        values["image_model"] = values.pop("model")
-    values |= _sort(checkpoints) | {key: value for key, value in flags.items() if value}
-    if values.get("image_model") and "speech_model" not in values:
-        values.setdefault("model", "")  # an image model alone does not bring the cascade with it
-    chosen = settings.parse(values)
-    return msgspec.structs.replace(
-        chosen,
-        model=_absolute(chosen.model),
-        speech_model=chosen.speech_model and _absolute(chosen.speech_model),
-        image_model=chosen.image_model and _absolute(chosen.image_model),
-        loras=",".join(f"{name}={_absolute(file)}" for name, file in chosen.lora_files.items()),
-        transcriber=_absolute(chosen.transcriber),
-        piper_voices=",".join(_absolute(name.strip()) for name in chosen.piper_voices.split(",")),
-        data_dir=chosen.data_dir and str(Path(chosen.data_dir).expanduser().absolute()),
-    )
-
-
-def build(target: Path, chosen: settings.Settings, prefix: str = "") -> None:
-    """Models of the same names that an earlier build left in `target` are replaced. Others are left alone."""
+def build(target: Path, chosen: Settings, prefix: str = "") -> None:
+    """Models that an earlier build left in `target` under this prefix are replaced. Others are left alone."""
     if not re.fullmatch(r"([A-Za-z0-9][\w.-]*)?", prefix, re.ASCII):
         raise SetupError(f"--prefix takes letters, digits, '_', '.' and '-', not {prefix!r}")
-    models = {source: target / f"{prefix}{source.name}" for source in sorted(template().iterdir())}
-    for source, folder in models.items():
+    models = {
+        target / (prefix + replica_name(source.name, index)): (source, config)
+        for source in sorted(template().iterdir())
+        for index, config in enumerate(_configurations(source, chosen, prefix))
+    }
+    for folder, (source, _) in models.items():
         if folder.exists() and (folder.samefile(source) or not _is_ours(source, folder)):
             raise SetupError(f"{folder} is in the way: choose another folder, or rename our models with --prefix")
-    for source, folder in models.items():
+    for folder, (source, config) in models.items():
         shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__"), dirs_exist_ok=True)
-        (folder / "config.pbtxt").write_text(_configure(source, chosen, prefix))
-
-
-def _sort(checkpoints: list[str]) -> dict[str, str]:
-    """Each checkpoint under its setting."""
-    drawing = [name for name in checkpoints if _draws(name)]
-    others = [name for name in checkpoints if name not in drawing]
-    if len(others) > 2 or len(drawing) > 1:
-        raise SetupError("expected one model, or a chat model and a speech model, and one image or video model at most")
-    return dict([*zip(("model", "speech_model"), others, strict=False), *(("image_model", name) for name in drawing)])
-
-
-def _draws(name: str) -> bool:
-    """Whether it is a diffusers checkpoint. One that the hub does not give is left for the stages to report."""
-    if Path(name).exists():
-        return Path(name, "model_index.json").is_file()
-    with suppress(Exception):  # the hub's errors have no common base, and `build` runs without its package too
-        from huggingface_hub import hf_hub_download
-
-        return bool(hf_hub_download(name, "model_index.json"))
-    return False
-
-
-def _absolute(name: str) -> str:
-    return str(Path(name).absolute()) if name and Path(name).exists() else name
+        (folder / "config.pbtxt").write_text(config)
+    for source in template().iterdir():
+        if source.name in LINE_OF or source.name.endswith("_chain"):
+            for folder in target.iterdir():
+                copied = re.fullmatch(rf"{re.escape(prefix + source.name)}_\d+", folder.name)
+                if copied and folder not in models and _is_ours(source, folder):
+                    shutil.rmtree(folder)  # a replica that is no longer wanted
 
 
 def _is_ours(source: Path, folder: Path) -> bool:
@@ -94,12 +54,18 @@ def _is_ours(source: Path, folder: Path) -> bool:
     return (folder / "1" / own).is_file() and b"omnitriton" in (folder / "1" / own).read_bytes()
 
 
-def _configure(source: Path, chosen: settings.Settings, prefix: str) -> str:
+def _configurations(source: Path, chosen: Settings, prefix: str) -> Iterator[str]:
+    """One for each copy of the model."""
     text = (source / "config.pbtxt").read_text()
     config = text_format.Parse(text, model_config_pb2.ModelConfig())
-    for step in config.ensemble_scheduling.step:
-        step.model_name = prefix + step.model_name
-    if source.name in LINE_OF:
-        for key, value in ({"model": chosen.model} | msgspec.to_builtins(chosen)).items():
+    stages = [step.model_name for step in config.ensemble_scheduling.step]
+    copies = chosen.replicas(stages[0]) if stages else chosen.copies(source.name) if source.name in LINE_OF else 1
+    if config.HasField("sequence_batching"):
+        config.sequence_batching.max_sequence_idle_microseconds = int((chosen.max_idle_seconds + IDLE_MARGIN) * 1e6)
+    for index in range(copies):
+        for step, stage in zip(config.ensemble_scheduling.step, stages, strict=True):
+            step.model_name = prefix + replica_name(stage, index % chosen.copies(stage))
+        own = {"model": chosen.model} | msgspec.to_builtins(msgspec.structs.replace(chosen, replica=index))
+        for key, value in {} if stages else own.items():
             config.parameters[key].string_value = str(value).lower() if isinstance(value, bool) else str(value)
-    return f"{text.splitlines()[0]}\n{text_format.MessageToString(config, as_utf8=False)}"
+        yield f"{text.splitlines()[0]}\n{text_format.MessageToString(config, as_utf8=False)}"

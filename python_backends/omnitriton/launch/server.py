@@ -1,40 +1,56 @@
 """Runs tritonserver as a child process, on a repository of its own."""
 
-import ctypes
 import os
 import signal
 import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import psutil
+
 from omnitriton import settings
 from omnitriton.client import Client, OmnitritonError
-from omnitriton.errors import SetupError
+from omnitriton.errors import UNANSWERED, SetupError
 from omnitriton.launch import repository, triton
+from omnitriton.processes import tied
 
-PR_SET_PDEATHSIG = 1
 EXIT_TIMEOUT = 10  # seconds that Triton has to end its requests
+COMPLETE = "--disable-auto-complete-config"  # ours are complete, and it would start every model twice
 
 
 class Server(NamedTuple):
     process: subprocess.Popen[bytes]
     url: str  # gRPC
+    repository: Path
 
-    def wait_until_ready(self) -> None:
-        """Returns once every stage is warm, and each chain has carried a request."""
+    def wait_until_ready(self, check: Callable[[], None] = lambda: None) -> None:
+        """Returns once every stage is warm, and each chain has carried a request. `check` may end the wait."""
         while self.process.poll() is None:
+            check()
             with Client(self.url, timeout=120) as client, suppress(OmnitritonError):
-                if not (status := client.status())["healthy"]:
+                if (status := client.status())["healthy"]:
+                    return _warm(client, status["fronts"])
+                if not status["error"].startswith(UNANSWERED):
                     raise SetupError(status["error"])
-                _warm(client, status["fronts"])
-                return
             time.sleep(0.2)
         raise SetupError(f"tritonserver stopped with status {self.process.returncode}; its log gives the cause")
+
+    def models(self) -> dict[str, psutil.Process]:
+        """Each Python model's process."""
+        found: dict[str, psutil.Process] = {}
+        with suppress(psutil.NoSuchProcess):
+            for child in psutil.Process(self.process.pid).children():
+                found |= {Path(word).parts[-3]: child for word in child.cmdline() if word.endswith("/1/model.py")}
+        return found
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError):
+            os.killpg(self.process.pid, signal.SIGKILL)
 
 
 def _warm(client: Client, fronts: list[str]) -> None:
@@ -48,6 +64,12 @@ def _warm(client: Client, fronts: list[str]) -> None:
             client.speak_live(["Hi"], talker=brief).result()
     except OmnitritonError as error:
         raise SetupError(f"the first request failed: {error}") from None
+
+
+def grpc_url(host: str, port: int) -> str:
+    """How to reach, from this machine, a Triton that listens on `host` with HTTP on `port`."""
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"[{host}]:{port + 1}" if ":" in host else f"{host}:{port + 1}"
 
 
 def listen(host: str, port: int) -> socket.socket:
@@ -82,35 +104,26 @@ def run_triton(
     for variable in settings.VARIABLES.values():  # they are in the repository already, under the command line's
         environment.pop(variable, None)
     process = subprocess.Popen(
-        arguments, env=environment, stdout=log, stderr=log, start_new_session=True, preexec_fn=_die_with_parent
+        tied(arguments, signal.SIGTERM), env=environment, stdout=log, stderr=log, start_new_session=True
     )
+    server = Server(process, grpc_url(host, port), models)
     try:
-        yield Server(process, f"{ {'0.0.0.0': '127.0.0.1', '::': '[::1]'}.get(host, address) }:{port + 1}")
+        yield server
     finally:
-        _stop(process)
-        for leftover in Path("/dev/shm").glob(f"{region}*"):
-            leftover.unlink(missing_ok=True)
+        try:
+            process.terminate()
+            with suppress(subprocess.TimeoutExpired):
+                process.wait(EXIT_TIMEOUT + 5)
+        finally:
+            server.kill()
+            process.wait()
+            for leftover in Path("/dev/shm").glob(f"{region}*"):
+                leftover.unlink(missing_ok=True)
 
 
 @contextmanager
 def run_model(chosen: settings.Settings, host: str, port: int, log: IO[bytes] | None = None) -> Iterator[Server]:
     with tempfile.TemporaryDirectory(prefix="omnitriton-") as models:
         repository.build(Path(models), chosen)
-        with run_triton(Path(models), host, port, log) as server:
+        with run_triton(Path(models), host, port, log, [COMPLETE]) as server:
             yield server
-
-
-_prctl = ctypes.CDLL(None).prctl
-
-
-def _die_with_parent() -> None:
-    _prctl(PR_SET_PDEATHSIG, signal.SIGTERM)
-
-
-def _stop(process: subprocess.Popen[bytes]) -> None:
-    process.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        process.wait(EXIT_TIMEOUT + 5)
-    with suppress(ProcessLookupError):
-        os.killpg(process.pid, signal.SIGKILL)
-    process.wait()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -27,6 +27,14 @@ class Signal:
             self.event.synchronize()
 
 
+class Split(NamedTuple):
+    """This process's part in a stage's decoder."""
+
+    rank: int = 0
+    size: int = 1
+    by_expert: bool = False  # each rank has some experts whole, and not a slice of every one
+
+
 @dataclass(frozen=True)
 class Device:
     place: torch.device
@@ -34,10 +42,12 @@ class Device:
     ops: PlainOps
     graphs: bool = False
     queues: bool = False  # work runs while the host goes on
+    split: Split = Split()  # noqa: RUF009
 
     @classmethod
-    def open(cls, settings: Settings) -> "Device":
-        place = _place(settings.device)
+    def open(cls, settings: Settings, rank: int = 0) -> "Device":
+        team = places(settings, settings.replica)
+        place, split = team[rank], Split(rank, settings.tensor_parallel_size, settings.enable_expert_parallel)
         default = "float32" if place.type == "cpu" else "bfloat16"
         dtype = getattr(torch, default if settings.dtype == "auto" else settings.dtype)
         if place.type == "cuda":
@@ -45,9 +55,10 @@ class Device:
 
             torch.backends.cudnn.allow_tf32 = dtype != torch.float32  # float32 means float32
             torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for every new length
-            return cls(place, dtype, FusedOps(), graphs=not settings.enforce_eager, queues=True)
+            graphs = not settings.enforce_eager and len(set(team)) == len(team)  # ranks on one card talk through Gloo
+            return cls(place, dtype, FusedOps(), graphs, queues=True, split=split)
         packed = place.type == "cpu" and dtype == torch.float32 and torch.backends.mkldnn.is_available()
-        return cls(place, dtype, PackedOps() if packed else PlainOps())
+        return cls(place, dtype, PackedOps() if packed else PlainOps(), split=split)
 
     @property
     def is_cuda(self) -> bool:
@@ -92,13 +103,18 @@ class Device:
         if self.is_cuda:
             torch.cuda.empty_cache()
 
-    def record(self, work: Callable[[], None]) -> Callable[[], None]:
-        """Runs `work`, and returns a graph's replay of it. Replays must not overlap: they share scratch memory."""
+    @property
+    def recording(self) -> bool:
+        return self.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def record(self, work: Callable[[], None], compiled: bool = False) -> Callable[[], None]:
+        """Returns a graph's replay of `work`. Replays must not overlap: they share scratch memory."""
         pool, stream = self._recording
         stream.wait_stream(torch.cuda.current_stream(self.place))
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.stream(stream):
-            work()  # compiles the kernels, which cannot be done while recording
+            if not compiled:
+                work()  # compiles the kernels, which cannot be done while recording
             stream.synchronize()
             graph.capture_begin(pool, capture_error_mode="thread_local")
             work()
@@ -110,15 +126,27 @@ class Device:
         return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.place)
 
 
-def _place(name: str) -> torch.device:
+def cards() -> list[int]:
+    """Each GPU's bytes."""
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+
+
+def places(settings: Settings, replica: int) -> list[torch.device]:
+    """Of each rank in one copy of a stage. Copies take the listed devices in turn, and share them if there are few."""
+    name, ranks = settings.device, settings.ranks
     if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
+        name = "cuda" if settings.devices or torch.cuda.is_available() else "cpu"
     try:
         place = torch.device(name)
     except RuntimeError:
         raise SetupError(f"device: expected auto, cpu or cuda:N, not {name!r}") from None
     if place.type != "cuda":
-        return place
-    if (place.index or 0) >= torch.cuda.device_count():
-        raise SetupError(f"device: there is no {name}; this machine has {torch.cuda.device_count()} CUDA devices")
-    return torch.device("cuda", place.index or 0)
+        return [place] * ranks
+    first, count = place.index or 0, torch.cuda.device_count()
+    listed = [*map(int, settings.devices.split(","))] if settings.devices else [*range(first, first + ranks)]
+    if len(listed) < ranks:
+        raise SetupError(f"devices: a stage of {ranks} ranks needs {ranks} devices, and has only {settings.devices}")
+    if max(listed) >= count:
+        usable = f"use 0 to {count - 1}" if count else "set device to cpu"
+        raise SetupError(f"device: there is no cuda:{max(listed)}; this machine has {count} CUDA devices: {usable}")
+    return [torch.device("cuda", listed[(replica * ranks + rank) % len(listed)]) for rank in range(ranks)]

@@ -35,8 +35,8 @@ class FusedOps(PlainOps):
     def attention(self, qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
         return attention.attention(qkv, heads, rope, cache, layout)
 
-    def experts(self, x: Tensor, layer: Experts, slots: Tensor) -> Tensor:
-        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots)
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots, into)
 
     def sample(self, logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int) -> None:
         sampling.sample(logits, draws, seen, bans, out, group)

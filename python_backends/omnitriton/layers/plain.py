@@ -54,10 +54,7 @@ class PlainOps:
         `rope` is [tokens, 2, width]: the factors of a head, and of the head with its halves swapped.
         """
         qk, v = qkv.unflatten(1, (-1, heads.width)).split([heads.count + heads.kv_count, heads.kv_count], 1)
-        if heads.gains is not None:
-            q, k = self.normalise(qk, heads.eps).split([heads.count, heads.kv_count], 1)
-            qk = torch.cat([q * heads.gains[0], k * heads.gains[1]], 1)
-        qk = (qk * rope[:, :1] + qk.roll(heads.width // 2, -1) * rope[:, 1:]).to(v.dtype)
+        qk = rotate_heads(qk, heads, rope)
         if "groups" not in layout.memo:
             layout.memo.update(groups=_attention_groups(layout, heads.window), live=(layout.slots >= 0).nonzero()[:, 0])
         q, live = qk[:, : heads.count], layout.memo["live"]
@@ -71,23 +68,26 @@ class PlainOps:
 
     def route(self, x: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, [tokens, top_k + shared] each."""
-        logits, routed = self.linear(x, layer.router, "logits"), len(layer.up) - layer.shared
+        logits, routed = self.linear(x, layer.router, "logits"), layer.routed
         weights, chosen = logits[:, :routed].softmax(1).topk(layer.top_k)
         if layer.renormalise:
             weights = weights / weights.sum(1, keepdim=True)
-        shared = torch.arange(routed, len(layer.up), device=x.device).expand(len(x), -1)
+        shared = torch.arange(routed, routed + layer.shared, device=x.device).expand(len(x), -1)
         return torch.cat([chosen, shared], 1), torch.cat([weights, logits[:, -1:].sigmoid().expand_as(shared)], 1)
 
-    def experts(self, x: Tensor, layer: Experts, slots: Tensor) -> Tensor:
-        """Adds the experts' output to `x`."""
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+        """Adds the output of the experts that are here to `into`, which may be `x`."""
         assert layer.router.eps is not None
         chosen, weights = self.route(x, layer)
         normed, total = self.normalise(x, layer.router.eps), torch.zeros_like(x, dtype=torch.float32)
-        for expert in chosen[slots >= 0].unique().tolist():
-            tokens, places = (chosen == expert).nonzero(as_tuple=True)
-            y = F.linear(_swiglu(F.linear(normed[tokens], layer.up[expert])), layer.down[expert])
-            total.index_add_(0, tokens, y * weights[tokens, places, None])
-        return x.add_(total)
+        here = [*range(layer.first, layer.first + len(layer.up) - layer.shared)]
+        used = set(chosen[slots >= 0].unique().tolist())
+        for index, expert in enumerate([*here, *range(layer.routed, layer.routed + layer.shared)]):
+            if expert in used:
+                tokens, places = (chosen == expert).nonzero(as_tuple=True)
+                y = F.linear(_swiglu(F.linear(normed[tokens], layer.up[index])), layer.down[index])
+                total.index_add_(0, tokens, y * weights[tokens, places, None])
+        return into.add_(total)
 
     def sample(self, logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int) -> None:
         """Draws `out` [rows] by the settings in `draws`, and marks each token in `seen`. `group` varies the noise."""
@@ -145,6 +145,21 @@ class PackedOps(PlainOps):
         if not layer.weight.is_mkldnn:
             return super()._product(x, layer)
         return torch.ops.mkldnn._linear_pointwise(x, layer.weight, layer.bias, "none", [], "")
+
+
+def rotate_heads(qk: Tensor, heads: Heads, rope: Tensor) -> Tensor:
+    """Normalises and rotates [tokens, query and key heads, width]."""
+
+    def normalised(x: Tensor) -> Tensor:
+        if heads.gains is None:
+            return x
+        q, k = F.rms_norm(x, [heads.width], eps=heads.eps).split([heads.count, heads.kv_count], 1)
+        return torch.cat([q * heads.gains[0], k * heads.gains[1]], 1)
+
+    def rotated(x: Tensor) -> Tensor:
+        return (x * rope[:, :1] + x.roll(heads.width // 2, -1) * rope[:, 1:]).to(x.dtype)
+
+    return normalised(rotated(qk)) if heads.gains_last else rotated(normalised(qk))
 
 
 def _swiglu(pairs: Tensor) -> Tensor:

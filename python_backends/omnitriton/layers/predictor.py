@@ -24,7 +24,7 @@ class CodePredictor:
         self.groups, self.vocabulary, self._device = len(tables), config.vocab_size, weights.device
         if self.groups > PAGE:
             raise SetupError(f"a frame of {self.groups} codes is not supported: the most is {PAGE}")
-        self._decoder, width = Decoder(weights / "model", config, Variant()), config.hidden_size
+        self._decoder, width = Decoder(weights.unsplit() / "model", config, Variant()), config.hidden_size
         heads = weights.stack("lm_head.{}.weight", self.groups - 1, config.vocab_size, width)
         self._heads = [weights.linear(head, norm=self._decoder.norm) for head in heads]
         self._tables = tables

@@ -21,8 +21,8 @@ class Rotary:
             raise SetupError(f"the rotary scaling {kind} is not supported")
         axes, shares = torch.zeros(width // 2, dtype=torch.long), parameters.get("mrope_section", ())
         for axis, count in list(enumerate(shares))[1:]:
-            # Without `blocks`, the three axes take turns, until each has had its share.
-            axes[slice(sum(shares[:axis]), None) if blocks else slice(axis, 3 * count, 3)] = axis
+            # Without `blocks`, the axes take turns, until each has had its share.
+            axes[slice(sum(shares[:axis]), None) if blocks else slice(axis, len(shares) * count, len(shares))] = axis
         self._rates, self._axes = rates.repeat(2).to(place), axes.repeat(2).to(place)
         self._scales = torch.full((2, width), scale)
         self._scales[1, : width // 2] *= -1

@@ -4,7 +4,9 @@ import copy
 import math
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import safetensors
 import torch
@@ -12,8 +14,11 @@ from torch import Tensor
 
 from omnitriton.errors import SetupError
 from omnitriton.kernels.operands import Linear
-from omnitriton.layers.device import Device
+from omnitriton.layers.device import Device, Split
 from omnitriton.layers.plain import PlainOps
+
+Part = tuple[slice, ...]
+ALL = slice(None)
 
 
 class Weights:
@@ -27,12 +32,22 @@ class Weights:
         scoped._prefix = f"{self._prefix}{part}."
         return scoped
 
-    def take(self, name: str, *shape: int) -> Tensor:
-        return self._read([self._prefix + name], shape)[0]
+    def on(self, device: Device) -> "Weights":
+        moved = copy.copy(self)
+        moved.device = device
+        return moved
 
-    def stack(self, pattern: str, count: int, *shape: int) -> Tensor:
+    def unsplit(self) -> "Weights":
+        """For a decoder that rank 0 runs alone."""
+        return self.on(replace(self.device, split=Split()))
+
+    def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
+        """`shape` is the whole tensor's. With `part`, only that is read."""
+        return self._get([self._prefix + name], shape, (ALL, *part))[0]
+
+    def stack(self, pattern: str, count: int, *shape: int, part: Part = ()) -> Tensor:
         """The tensors whose names are `pattern` with each index in place of `{}`."""
-        return self._read([self._prefix + pattern.format(index) for index in range(count)], shape)
+        return self._get([self._prefix + pattern.format(index) for index in range(count)], shape, part)
 
     def linear(self, weight: Tensor, bias: Tensor | None = None, norm: tuple[Tensor, float] | None = None) -> Linear:
         """`norm` is the gain and epsilon of an RMS norm before the product."""
@@ -45,8 +60,14 @@ class Weights:
             if saved := on_disk(name):
                 tensor.copy_(self.take(saved, *tensor.shape))
 
+    def _get(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        return self._read(names, shape) if all(cut == ALL for cut in part) else self._read_part(names, shape, part)
+
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         raise NotImplementedError
+
+    def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        return self._read(names, shape)[part].clone(memory_format=torch.contiguous_format)
 
 
 class SavedWeights(Weights):
@@ -54,23 +75,39 @@ class SavedWeights(Weights):
 
     def __init__(self, device: Device, files: Sequence[Path]) -> None:
         super().__init__(device)
-        self._files = {}
-        for path in files:
-            try:
-                file = safetensors.safe_open(path, "pt")
-            except (safetensors.SafetensorError, OSError) as error:
-                raise SetupError(f"{path} cannot be read: {error}") from None
-            self._files.update(dict.fromkeys(file.keys(), file))
+        self._files = _OpenFiles()
+        self._paths = {name: path for path in files for name in self._open(path).keys()}  # noqa: SIM118
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
-        stacked = self.device.empty(len(names), *shape)
-        for name, target in zip(names, stacked, strict=True):
-            if name not in self._files:
+        return self._read_part(names, shape, (ALL,))
+
+    def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        stacked = self.device.empty(*_part_shape(names, shape, part))
+        for name, target in zip(names[part[0]], stacked, strict=True):
+            if name not in self._paths:
                 raise SetupError(f"the checkpoint has no tensor {name}")
-            if (saved := self._files[name].get_tensor(name)).shape != shape:
-                raise SetupError(f"{name} has the shape {list(saved.shape)}, but config.json implies {list(shape)}")
-            target.copy_(saved)
+            if (found := (file := self._open(self._paths[name])).get_slice(name).get_shape()) != list(shape):
+                raise SetupError(f"{name} has the shape {found}, but config.json implies {list(shape)}")
+            target.copy_(file.get_slice(name)[part[1:]] if part[1:] else file.get_tensor(name))
         return stacked
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._files:
+            try:
+                self._files[path] = safetensors.safe_open(path, "pt")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise SetupError(f"{path} cannot be read: {error}") from None
+        return self._files[path]
+
+
+class _OpenFiles(dict[Path, Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Another rank opens its own."""
+        return _OpenFiles, ()
+
+
+def _part_shape(names: Sequence[str], shape: tuple[int, ...], part: Part) -> torch.Size:
+    return torch.empty(len(names), *shape, device="meta")[part].shape
 
 
 class RandomWeights(Weights):
@@ -95,8 +132,8 @@ class RandomWeights(Weights):
 class Inventory(Weights):
     """Holds no data: it lists what a model asks for, to size it before anything is loaded."""
 
-    def __init__(self, dtype: torch.dtype) -> None:
-        super().__init__(Device(torch.device("meta"), dtype, PlainOps()))
+    def __init__(self, dtype: torch.dtype, split: Split = Split()) -> None:  # noqa: B008
+        super().__init__(Device(torch.device("meta"), dtype, PlainOps(), split=split))
         self.shapes: dict[str, tuple[int, ...]] = {}
 
     @property
@@ -106,3 +143,6 @@ class Inventory(Weights):
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         self.shapes.update(dict.fromkeys(names, shape))
         return self.device.empty(len(names), *shape)
+
+    def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        return self._read(names[part[0]], tuple(_part_shape(names, shape, part)[1:]))

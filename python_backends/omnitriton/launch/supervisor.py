@@ -1,0 +1,145 @@
+"""Keeps Triton running. Nothing in it restarts a stage, and its health stays green when one dies."""
+
+import signal
+import sys
+import time
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import Any, Protocol
+
+import psutil
+
+from omnitriton.client import Client, OmnitritonError
+from omnitriton.draining import Drain
+from omnitriton.errors import UNANSWERED, SetupError
+from omnitriton.launch.log import Log
+from omnitriton.launch.server import Server, run_model
+from omnitriton.settings import Settings
+from omnitriton.topology import LINE_OF
+
+POLL = 0.5  # seconds
+BYSTANDERS = 10.0  # seconds that streams in the stages that still work get, before a restart
+FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0  # before a restart. A server that ran for longer than the second starts afresh
+
+
+class Owner(Protocol):
+    def say(self, text: str) -> None: ...
+
+    def ready(self) -> None: ...
+
+    def unready(self) -> None: ...
+
+    def busy(self) -> bool:
+        """Whether it is still passing streams on."""
+
+
+class Supervisor:
+    """It runs on the main thread, and takes over SIGTERM and SIGINT: the first drains, and the second stops."""
+
+    def __init__(self, settings: Settings, host: str, port: int, drain_seconds: float, owner: Owner) -> None:
+        self._settings, self._address, self._drain_seconds, self._owner = settings, (host, port), drain_seconds, owner
+        self._patience = max(settings.patience(stage) for stage, line in LINE_OF.items() if getattr(settings, line))
+        self._serving = self._stopping = False
+        self._ready_at: float | None = None
+
+    def run(self) -> None:
+        """Returns after a drain. Only a first start that fails is an error."""
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, self._on_signal)
+        delay = FIRST_DELAY
+        while True:
+            began = time.monotonic()
+            try:
+                cause = self._serve()
+            except SetupError as error:
+                if self._ready_at is None:
+                    raise
+                cause = f"The restart failed: {error}"
+            if self._stopping:
+                return
+            if self._ready_at and began < self._ready_at < time.monotonic() - LONGEST_DELAY:
+                delay = FIRST_DELAY
+            self._owner.say(f"{cause}. Restarting in {delay:g} s")
+            time.sleep(delay)
+            delay = min(2 * delay, LONGEST_DELAY)
+
+    def _on_signal(self, *_: Any) -> None:
+        if self._stopping or not self._serving:
+            sys.exit(0)
+        self._stopping = True
+
+    def _serve(self) -> str | None:
+        log = Log()
+        try:
+            with closing(log), run_model(self._settings, *self._address, log.sink) as server:
+                self._start(server, log)
+                cause = self._watch(server)
+                self._drain(server, cause)
+                if cause:
+                    server.kill()
+                return cause and "The server was stopped"
+        except SetupError:
+            log.check()
+            raise
+        finally:
+            self._serving = False
+
+    def _start(self, server: Server, log: Log) -> None:
+        try:
+            server.wait_until_ready(log.check)
+        except BaseException:
+            server.kill()  # Triton would first finish loading
+            raise
+        log.release()
+        self._serving, self._ready_at = True, time.monotonic()
+        self._owner.ready()
+
+    def _watch(self, server: Server) -> str | None:
+        """What has gone wrong, or None after a signal."""
+        models, answered = server.models(), time.monotonic()
+        with Client(server.url, timeout=10) as client:
+            while not self._stopping:
+                time.sleep(POLL)
+                if (status := server.process.poll()) is not None:
+                    return f"Triton has ended with status {status}"
+                if dead := [name for name, process in models.items() if not _alive(process)]:
+                    return f"The process of {dead[0]} has died"
+                error = _trouble(client)
+                if error and (not error.startswith(UNANSWERED) or time.monotonic() - answered > self._patience):
+                    return f"Unhealthy: {error}"
+                answered = answered if error else time.monotonic()
+        return None
+
+    def _drain(self, server: Server, cause: str | None) -> None:
+        def ended() -> bool:
+            return server.process.poll() is not None or (drain.finished() and not self._owner.busy())
+
+        with closing(Drain(server.repository)) as drain:
+            self._owner.unready()
+            drain.begin()
+            self._owner.say(cause or "Finishing the open streams. A second signal stops at once")
+            if not _wait(ended, seconds := BYSTANDERS if cause else self._drain_seconds):
+                self._owner.say(f"Some streams had not ended after {seconds:g} s")
+        time.sleep(POLL)  # for the last responses to leave Triton
+
+
+def _trouble(client: Client) -> str | None:
+    try:
+        return client.status().get("error")
+    except OmnitritonError as error:
+        return f"{UNANSWERED}: {error}"
+
+
+def _alive(process: psutil.Process) -> bool:
+    with suppress(psutil.NoSuchProcess):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
+
+
+def _wait(condition: Callable[[], bool], seconds: float) -> bool:
+    deadline = time.monotonic() + seconds
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.1)
+    return True
