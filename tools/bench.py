@@ -19,6 +19,7 @@ CASES = {
     "qwen3-omni-transformers": "bench_speech:omni_baseline",
     "qwen-image": "bench_images:qwen_image",
     "glm-image": "bench_images:glm_image",
+    "hunyuan-image-layers": "bench_hunyuan:layers",
 }
 
 
