@@ -181,7 +181,11 @@ def test_a_bad_request_is_told_why(server, request_, complaint):
 
 
 @pytest.mark.parametrize(
-    "settings", [{"enable_kv_hand_over": False}, {"max_cache_tokens": 720, "max_num_batched_tokens": 32}]
+    "settings",
+    [
+        pytest.param({"enable_kv_hand_over": False}, marks=pytest.mark.slow),
+        {"max_cache_tokens": 720, "max_num_batched_tokens": 32},
+    ],
 )
 def test_one_rank_draws_them_all_at_once(folder, settings):
     stages = LocalStages(folder, **settings)
@@ -194,6 +198,18 @@ def test_one_rank_draws_them_all_at_once(folder, settings):
     assert bool(stages.dit.counters()["handed_tokens"]) == settings.get("enable_kv_hand_over", True)
     stages.chain.settle()
     assert_idle(stages.chain)
+
+
+def test_a_preempted_edit_computes_its_picture_again(folder):
+    """The cache holds both prompts, and not what they grow to."""
+    stages = LocalStages(folder, max_cache_tokens=448, enable_prefix_caching=False)
+    traces = {name: stages.start(CASES[name].case, CASES[name].text) for name in ("thought", "edited")}
+    ar = stages.chain.workers["ar"]
+    stages.chain.turn()
+    ar._reader._lane.submit(int).result()  # so that they start together
+    for name, trace in traces.items():
+        assert_recorded(name, stages.finish(trace))
+    assert ar.counters()["preemptions"]
 
 
 def test_the_base_checkpoint_has_no_roles_and_takes_no_picture(tmp_path):
