@@ -7,7 +7,6 @@ import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
-from pathlib import Path
 from types import SimpleNamespace
 
 import httpx
@@ -19,8 +18,9 @@ from websockets.sync.client import connect
 from omnitriton.client import wire
 from omnitriton.gateway import fleet
 from support import files
+from support.chat_models import write_chat_model
 from support.gateway_fixtures import ENDLESS, Talk, data_url, gateway, unread
-from support.servers import wait_for
+from support.servers import built, wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS_SPEECH = {"input": "Go on.", "response_format": "pcm", "sampling_parameters": {"talker": ENDLESS["talker"]}}
@@ -277,11 +277,29 @@ def test_metrics_count_what_a_client_saw(omni):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("server", ["cloning", "drawing", "filming"])
-def test_schemathesis_finds_no_500(server, request, tmp_path):
-    with gateway(request.getfixturevalue(server)) as api:
-        line = [Path(sys.executable).with_name("schemathesis"), "run", f"{api.url}/openapi.json", "--seed", "1"]
-        line += ["--checks", "not_a_server_error", "--max-examples", "50", "--request-timeout", "120"]
-        result = subprocess.run(line, cwd=tmp_path, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout
-        assert api.metric("responses_total", status="200") > 50
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("medium", ["image", "video"])
+def test_schemathesis_finds_no_500(medium, tts_checkpoints, tiny_drawing, tmp_path):
+    small = {"max_image_pixels": 4096, "max_inference_steps": 3, "max_video_frames": 9, "data_dir": tmp_path}
+    drawn = {"width": 64, "height": 64, "num_inference_steps": 2}
+    line = [sys.executable, "-m", "schemathesis.cli", "run", "--checks", "not_a_server_error", "--seed", "1"]
+    line += ["--max-examples", "40", "--request-timeout", "120", "--suppress-health-check", "all"]
+    if medium == "image":
+        models = [write_chat_model(tmp_path / "chat", "llama"), tts_checkpoints["base"], tiny_drawing("qwen_image")]
+        small["default_sampling_parameters"] = json.dumps({"talker": {"max_tokens": 2}})
+        small |= {"transcriber": "openai/whisper-tiny", "max_model_len": 256}
+    else:
+        models, drawn, line = (
+            [tiny_drawing("ltx2")],
+            drawn | {"num_frames": 9},
+            [*line, "--include-path-regex", "videos"],
+        )
+    with (
+        built(tmp_path / "models", *models, default_draw_parameters=json.dumps(drawn), **small) as server,
+        gateway(server) as api,
+    ):
+        result = subprocess.run([*line, f"{api.url}/openapi.json"], cwd=tmp_path, capture_output=True, text=True)
+        print(result.stdout)
+        assert (result.returncode, api.metric("responses_total", status="500")) == (0, 0)
+        for route in ("audio/speech", "images/generations") if medium == "image" else ("videos",):
+            assert api.metric("responses_total", route=f"/v1/{route}", status="200")

@@ -78,3 +78,22 @@ def test_a_recorded_voice_is_cloned_and_speaks(cloning, cloning_api, tmp_path):
             f"{page.locator('audio').evaluate('audio => audio.duration'):.1f} s" == page.locator("#made").inner_text()
         )
     cloning.client.remove_voice("from the page")
+
+
+@pytest.mark.parametrize(
+    ("server", "offered", "element"), [("drawing", ["Speak", "Draw"], "img"), ("filming", ["Draw"], "video")]
+)
+def test_it_draws(server, offered, element, request, tmp_path):
+    with gateway(request.getfixturevalue(server)) as api, visit(api, tmp_path, np.zeros(100, np.int16)) as page:
+        assert tabs(page) == offered
+        page.get_by_role("button", name="Draw").first.click()
+        page.get_by_label("Prompt").fill("A red fox")
+        page.get_by_label("Size").fill("50x64")
+        page.locator("#draw .primary").click()
+        expect(page.locator("#problem")).to_contain_text("size: must be a multiple")
+        page.get_by_label("Size").fill("64x64")
+        page.locator("#draw .primary").click()
+        expect(page.locator(f"#canvas {element}")).to_have_js_property(
+            "naturalWidth" if element == "img" else "videoWidth", 64
+        )
+        assert float(page.locator("#drawn").inner_text()) > 0

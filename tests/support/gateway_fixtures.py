@@ -20,7 +20,7 @@ from omnitriton.families.stand_in import stand_in_tokenizer
 from omnitriton.gateway.app import create_app
 from omnitriton.gateway.server import run_gateway
 from omnitriton.launch import repository
-from omnitriton.launch.server import listen
+from omnitriton.launch.server import COMPLETE, listen
 from omnitriton.settings import Settings
 from support import servers
 
@@ -135,7 +135,7 @@ def calling_server(folder):
     repository.build(folder / "models", chosen)
     config = folder / "models/speech/config.pbtxt"
     config.write_text(config.read_text().replace('"1024"', '"1"'))
-    with servers.triton(folder / "models") as running:
+    with servers.triton(folder / "models", flags=[COMPLETE]) as running:
         yield running
 
 

@@ -21,6 +21,7 @@ from omnitriton.client.clients import AsyncClient, Client, _Requests
 from omnitriton.client.results import BUSY, Chunk, OmnitritonError
 from omnitriton.client.stages import from_stages
 from omnitriton.errors import SetupError
+from omnitriton.topology import LINES
 
 AT_ONCE = 256  # prompts, which is enough to keep every stage's batch full
 BUSY_WAIT = 0.2  # seconds
@@ -36,15 +37,15 @@ class _Private:
     def __init__(
         self, *models: Model, model: Model | None = None, deploy_config: Model | None = None, **settings: Any
     ) -> None:
-        from omnitriton import families
-        from omnitriton.launch import repository, server
+        from omnitriton import lines
+        from omnitriton.launch import choosing, server
 
         names, stack = [os.fspath(name) for name in (model, *models) if name], ExitStack()
         self._stop = weakref.finalize(self, stack.close)
         try:
-            chosen = repository.resolve(names, Path(deploy_config) if deploy_config else None, **_as_flags(settings))
-            if chosen.model:
-                families.load(chosen).download()
+            chosen = choosing.resolve(names, Path(deploy_config) if deploy_config else None, **_as_flags(settings))
+            for chain in LINES.values():
+                lines.family_of(chain.stages[0], chosen).download()
         except SetupError as error:
             raise OmnitritonError(str(error)) from None
         self._log = stack.enter_context(tempfile.TemporaryFile())  # noqa: SIM115

@@ -2,10 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from omnitriton.bench.load import Timing
-
-SECONDS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 1, 2, 5, 10, 30)
-FACTORS = (0.01, 0.02, 0.05, 0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 5)
+from omnitriton.timing import RTF_BUCKETS, SECONDS_BUCKETS, Timing
 
 
 class Metrics:
@@ -16,9 +13,9 @@ class Metrics:
         self.open = Gauge("open_streams", "Streams open on a Triton server", ["server"], **ours)
         self.up = Gauge("server_up", "Whether a Triton server is healthy", ["server"], **ours)
         ours["labelnames"] = ["front"]
-        self._first_text = Histogram("first_text_seconds", "Time to first text", buckets=SECONDS, **ours)
-        self._first_audio = Histogram("first_audio_seconds", "Time to first audio", buckets=SECONDS, **ours)
-        self._rtf = Histogram("real_time_factor", "Seconds taken for a second of audio", buckets=FACTORS, **ours)
+        self._first_text = Histogram("first_text_seconds", "Time to first text", buckets=SECONDS_BUCKETS, **ours)
+        self._first_audio = Histogram("first_audio_seconds", "Time to first audio", buckets=SECONDS_BUCKETS, **ours)
+        self._rtf = Histogram("real_time_factor", "Seconds taken for a second of audio", buckets=RTF_BUCKETS, **ours)
         self._audio = Counter("audio_seconds", "Audio made", **ours)
         self._gaps = Counter("playback_gaps", "Streams in which a player would have run dry", **ours)
         ours["labelnames"] = ["front", "reason"]

@@ -28,16 +28,18 @@ class Streamed(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         first = await anext(self._pieces, b"")
-        writer = asyncio.create_task(self._write(send))
+        state, writer = scope["app"].state, asyncio.create_task(self._write(send))
+        state.tritons.streams += 1
         try:
             async with aclosing(self._pieces):
                 await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
                 await send(_body(first))
-                if not await self._collect(scope["app"].state.max_body_bytes):
+                if not await self._collect(state.max_body_bytes):
                     return
             self._backlog.put_nowait(None)
             await writer
         finally:
+            state.tritons.streams -= 1
             writer.cancel()
 
     async def _collect(self, limit: int) -> bool:

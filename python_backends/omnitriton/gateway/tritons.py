@@ -5,11 +5,11 @@ import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from omnitriton.bench.load import Timing
 from omnitriton.client import SAMPLE_RATE, AsyncClient, AsyncStream, Chunk, OmnitritonError
 from omnitriton.gateway.errors import ApiError, bad, from_triton
 from omnitriton.gateway.fleet import Fleet
 from omnitriton.gateway.metrics import Metrics
+from omnitriton.timing import Timing
 
 OPENAI_MODEL = re.compile(r"(gpt|chatgpt|tts|whisper|dall-e|sora|o\d)(-.*)?")
 
@@ -20,7 +20,7 @@ Answer = TypeVar("Answer")
 class Tritons:
     def __init__(self, urls: Sequence[str], prefix: str, metrics: Metrics) -> None:
         self.fleet, self._metrics = Fleet(urls, prefix, metrics), metrics
-        self.streams = 0
+        self.streams = 0  # replies that are being made, plus those being written: stopping waits for both
 
     async def status(self) -> dict[str, Any]:
         """The latest healthy `status`. Only the first request can have to wait for it."""
@@ -59,7 +59,7 @@ class Tritons:
                     try:
                         async for chunk in call:
                             begun, reason = True, chunk.finish_reason or reason
-                            _time(timing, chunk)
+                            timing.notice(time.monotonic(), bool(chunk.text), len(chunk.audio) / SAMPLE_RATE)
                             yield chunk
                         return
                     except OmnitritonError as error:
@@ -85,14 +85,6 @@ class Tritons:
                 if (failure := from_triton(error, names)).status_code == 400:
                     break
         raise failure
-
-
-def _time(timing: Timing, chunk: Chunk) -> None:
-    timing.seconds = time.monotonic() - timing.start
-    if chunk.text and timing.first_text is None:
-        timing.first_text = timing.seconds
-    if len(chunk.audio):
-        timing.hear(timing.seconds, len(chunk.audio) / SAMPLE_RATE)
 
 
 async def whole(chunks: Chunks) -> Chunk:
