@@ -4,7 +4,7 @@ PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
 BIN := .venv/bin
 URL ?= localhost:8001
 
-.PHONY: install demo test test-slow test-agents test-browser soak lint perf bench
+.PHONY: install demo test test-slow test-agents test-browser test-deploy test-install soak lint perf bench
 
 install: .venv/installed
 
@@ -45,6 +45,14 @@ test-agents: install .venv/agents/installed
 # Needs Chromium on PATH.
 test-browser: install
 	$(BIN)/pytest -q -m clients tests/test_playground.py
+
+# Needs helm, trivy and docker-compose on PATH.
+test-deploy: install
+	$(BIN)/pytest -q -m deploy tests/test_deploy_files.py
+
+# The wheel, and the last commit, each in a new environment of 7 GB.
+test-install: install
+	$(BIN)/pytest -q -m install tests/test_packaging.py
 
 soak: install
 	$(BIN)/pytest -q -s -m soak

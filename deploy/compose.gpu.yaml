@@ -1,0 +1,7 @@
+services:
+  omnitriton:
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - {driver: nvidia, count: all, capabilities: [gpu]}

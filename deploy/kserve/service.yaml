@@ -1,0 +1,10 @@
+apiVersion: serving.kserve.io/v1beta1
+kind: InferenceService
+metadata:
+  name: speech
+spec:
+  predictor:
+    terminationGracePeriodSeconds: 330
+    model:
+      modelFormat: {name: omnitriton}
+      storageUri: hf://Qwen/Qwen3-TTS-12Hz-1.7B-CustomVoice
