@@ -81,7 +81,8 @@ class Churn:
         async def user():
             for number in numbers:
                 way = ways[number % len(ways)]
-                outcomes[way] += await asyncio.wait_for(getattr(self, way)(self.draw.randrange(KINDS)), 180)
+                good = await asyncio.wait_for(getattr(self, way)(self.draw.randrange(KINDS)), 180)
+                outcomes[way] += good
 
         async with AsyncClient(self.server.url) as self.client, httpx.AsyncClient(timeout=None) as self.http:
             await asyncio.gather(*(user() for _ in range(AT_ONCE)))

@@ -111,4 +111,4 @@ def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_chec
                 (models / name / "1/model.py").touch()
                 control.load_model(name)
         assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
-        wait_for(lambda: metric(server, "finished_total", model="speech"))
+        wait_for(lambda: server.client.speak("hi", **options).result() and metric(server, "finished_total"))

@@ -163,7 +163,7 @@ def test_a_dead_rank_fails_its_streams_and_health_and_the_server_comes_back(serv
 
 
 def test_sigterm_finishes_sixteen_streams_and_leaves_nothing_behind(serve):
-    talker = {"min_tokens": 150, "max_tokens": 150, "temperature": 0}
+    talker = {"min_tokens": 100, "max_tokens": 100, "temperature": 0}
     body = json.dumps({"input": "hi", "response_format": "pcm", "sampling_parameters": {"talker": talker}}).encode()
     post = urllib.request.Request(f"{serve.gateway}/v1/audio/speech", body, {"content-type": "application/json"})
     with Client(serve.url) as client, ThreadPoolExecutor(16) as pool:

@@ -4,6 +4,7 @@ import queue
 import threading
 
 from omnitriton.backends import post
+from omnitriton.backends.backlog import Backlog
 from omnitriton.backends.host import Host
 from omnitriton.backends.transport import ENVELOPE_BYTES, SLICE_BYTES, Assembler, Outbox, pack
 from omnitriton.messages import Audio, Decoding, Text
@@ -39,3 +40,13 @@ def test_a_stage_sends_heartbeats_and_drops_the_streams_of_a_front_that_has_gone
     wait_for(lambda: "gone" in host.evicted)
     assert not host.streams
     office.stop(), host.stop()
+
+
+def test_a_fronts_backlog_serves_whoever_runs_dry_first_and_joins_waiting_audio():
+    backlog = Backlog()
+    for stream, body, due in [("ahead", Audio(b"ab"), 9), ("low", Audio(b"cd"), 5), ("ahead", Audio(b"ef"), 9)]:
+        backlog.add(stream, "code2wav", body, due)
+    backlog.add("ahead", "thinker", Text("last"), 9)
+    assert backlog.take() == ("low", [("code2wav", Audio(b"cd"))])
+    assert backlog.take() == ("ahead", [("code2wav", Audio(b"abef")), ("thinker", Text("last"))])
+    assert not backlog

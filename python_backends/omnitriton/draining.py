@@ -1,37 +1,52 @@
 """How a launcher tells the fronts to take no new request, and learns that they have ended their open ones.
 
-It puts a file in the repository. A front holds a shared lock on the repository's folder while it has requests.
+It puts a file in the repository. Each front holds a shared lock on the repository's folder, and lets it go once it has
+seen that file and has no request left.
 """
 
 import fcntl
 import os
+import threading
 from contextlib import suppress
 from pathlib import Path
 
+FLAG = "draining"
+LOOK_EVERY = 0.25  # seconds
 
-class Drain:
-    def __init__(self, repository: Path, prefix: str = "") -> None:
-        self._flag, self._folder = repository / f"{prefix}draining", os.open(repository, os.O_RDONLY)
 
-    @property
-    def begun(self) -> bool:
-        return self._flag.exists()
+class Shift:
+    """A front's side. It looks from a thread of its own: in a sandbox, asking for a file can take milliseconds."""
 
-    def hold(self, busy: bool) -> None:
-        """A front takes hold before it looks at `begun`, so that no request slips between the two."""
+    def __init__(self, repository: Path, prefix: str) -> None:
+        self.over, self._flag, self._stopped = False, repository / (prefix + FLAG), threading.Event()
+        self._folder: int | None = os.open(repository, os.O_RDONLY)
         with suppress(OSError):  # not every file system has locks, and only a launcher's own folder needs them
-            fcntl.flock(self._folder, fcntl.LOCK_NB | (fcntl.LOCK_SH if busy else fcntl.LOCK_UN))
+            fcntl.flock(self._folder, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        threading.Thread(target=self._look, name="shift", daemon=True).start()
 
-    def begin(self) -> None:
-        self._flag.touch()
+    def leave(self) -> None:
+        if self._folder is not None:
+            os.close(self._folder)
+            self._folder = None
 
-    def finished(self) -> bool:
-        try:
-            fcntl.flock(self._folder, fcntl.LOCK_NB | fcntl.LOCK_EX)
-        except BlockingIOError:
-            return False
-        self.hold(False)
-        return True
+    def stop(self) -> None:
+        self._stopped.set()
 
-    def close(self) -> None:
-        os.close(self._folder)
+    def _look(self) -> None:
+        while not self._stopped.wait(LOOK_EVERY):
+            self.over = self._flag.exists()
+
+
+def begin(repository: Path) -> None:
+    (repository / FLAG).touch()
+
+
+def finished(repository: Path) -> bool:
+    folder = os.open(repository, os.O_RDONLY)
+    try:
+        fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    finally:
+        os.close(folder)
+    return True

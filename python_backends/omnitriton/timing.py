@@ -20,6 +20,11 @@ class Timing:
     tokens: tuple[int, int] = (0, 0)
     error: str | None = None
 
+    @property
+    def runs_dry(self) -> float:
+        """When the listener will have played all that came so far. Before the first audio, that is long past."""
+        return 0.0 if self.first_audio is None else self.start + self.first_audio + self.audio
+
     def notice(self, clock: float, text: bool, audio: float) -> None:
         """A chunk has come, with text or with this many seconds of audio."""
         self.seconds = clock - self.start

@@ -6,7 +6,6 @@ import queue
 import re
 import secrets
 import time
-from collections import deque
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -15,10 +14,11 @@ from typing import Any, ClassVar, NamedTuple
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge, parsing
+from omnitriton.backends.backlog import Backlog
 from omnitriton.backends.calls import StreamingCall, UnaryCall
 from omnitriton.backends.link import Arrival, Link
 from omnitriton.backends.metrics import Tally
-from omnitriton.draining import Drain
+from omnitriton.draining import Shift
 from omnitriton.errors import RequestError
 from omnitriton.messages import Abort, Audio, Body, Failed, Open, Progress, Text
 from omnitriton.timing import Timing
@@ -28,6 +28,7 @@ logger = logging.getLogger(__name__)
 
 WATCH_EVERY = 0.1  # seconds between looks at the stages' heartbeats, and at each of a few calls
 LOOK_EVERY, SLOWEST_ROUND = 0.005, 0.5  # seconds: asking whether a call was cancelled is a blocking round trip
+LOOKING = 0.1  # the share of a busy thread's time that may go to that
 UNSAFE = re.compile(r"[^\w.:-]", re.ASCII)
 
 
@@ -48,7 +49,7 @@ class Front:
     """Serves a streaming model or its unary twin, as config.pbtxt says.
 
     One thread owns the admitted calls' senders: `is_cancelled` racing the final `send` crashes the server. It does
-    one blocking call at a time, and between them turns first to new requests and to streams that are still silent.
+    one blocking call at a time, and between them turns first to new requests, and then to the most pressing output.
     """
 
     name: ClassVar[str]
@@ -62,11 +63,10 @@ class Front:
         self._settings, self._model = edge.configuration(args)[0], args["model_name"]
         self._call_type = StreamingCall if pb.using_decoupled_model_transaction_policy(config) else UnaryCall
         self._outputs = tuple(output["name"] for output in config["output"])
-        self._drain = Drain(Path(args["model_repository"]).parent, self._prefix)
+        self._shift = Shift(Path(args["model_repository"]).parent, self._prefix)
         self._calls: dict[str, StreamingCall] = {}
         self._waiting: set[str] = set()  # streams that have had no output yet
-        self._silent: set[str] = set()  # streams that have had no audio yet
-        self._backlog: deque[Arrival] = deque()  # of the others
+        self._backlog = Backlog()
         self._unchecked: list[str] = []  # in this round of looks for cancelled calls
         self._look_at = self._watch_at = 0.0
         self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -77,7 +77,7 @@ class Front:
             ]
             for chain in self.chains
         }
-        self._tally, self._running = Tally(self._prefix, self._model), True
+        self._tally, self._running = Tally(self._prefix, self._model, lambda: bool(self._calls)), True
         self._replier = edge.spawn("reply", self._reply)
 
     def execute(self, requests: list[Any]) -> None:
@@ -98,6 +98,7 @@ class Front:
         self._running = False
         self._replier.join()
         self._tally.stop()
+        self._shift.stop()
         for link in self._every_link():
             link.stop()
 
@@ -119,23 +120,25 @@ class Front:
             self._watch_at = now + WATCH_EVERY
             self._watch()
         if now >= self._look_at:
-            self._look_at = now + self._look_for_cancelled()
+            pause = self._look_for_cancelled()
+            self._look_at = now + (pause and max(pause, min((time.monotonic() - now) / LOOKING, LOOK_EVERY)))
+        if self._backlog and self._tasks.empty():
+            stream, held = self._backlog.take()
+            for stage, body in held:
+                self._deliver(stream, stage, body)
+            return
         try:
-            task = self._tasks.get(timeout=0 if self._backlog else self._look_at - now)
+            task = self._tasks.get(timeout=self._look_at - now)
         except queue.Empty:
-            if self._backlog:
-                self._deliver(*self._backlog.popleft())
-        else:
-            task()
+            return
+        task()
 
     def _admit(self, caller: Caller, chain: Chain, opening: Open) -> None:
-        self._drain.hold(True)
         if busy := self._why_busy():
             return self._answer(caller, "busy", edge.error_response(f"the server is busy {busy}", "UNAVAILABLE"))
         link = min(self._links[chain], key=Link.load)
         self._calls[caller.stream] = self._call_type(caller.sender, link, self._outputs, caller.timing)
         self._waiting.add(caller.stream)
-        self._silent.add(caller.stream)
         link.open(caller.stream, opening)
 
     def _why_busy(self) -> str | None:
@@ -143,14 +146,12 @@ class Front:
             return f"with {len(self._calls)} streams (max_streams): try again shortly"
         if len(self._waiting) >= (self._settings.max_waiting_streams or self._settings.max_streams):
             return f"with {len(self._waiting)} streams waiting (max_waiting_streams): try again shortly"
-        return "finishing its open streams, and then stops" if self._drain.begun else None
+        return "finishing its open streams, and then stops" if self._shift.over else None
 
     def _sort(self, arrivals: list[Arrival]) -> None:
         for stream, stage, body in arrivals:
-            if stream in self._silent:
-                self._deliver(stream, stage, body)
-            else:
-                self._backlog.append((stream, stage, body))
+            if call := self._calls.get(stream):
+                self._backlog.add(stream, stage, body, call.timing.runs_dry)
 
     def _deliver(self, stream: str, stage: str, body: Body) -> None:
         if not (call := self._calls.get(stream)):
@@ -160,15 +161,13 @@ class Front:
             return self._end(stream, reason, edge.error_response(body.message, code))
         if isinstance(body, Text | Audio | Progress):
             self._waiting.discard(stream)
-        if isinstance(body, Audio):
-            self._silent.discard(stream)
         call.add(stage, body)
         if call.complete:
             self._end(stream, call.reason, call.last_response())
 
     def _watch(self) -> None:
-        if not self._calls:
-            self._drain.hold(False)
+        if self._shift.over and not self._calls:
+            self._shift.leave()
         for link in self._every_link():
             link.check_heartbeats()
 
@@ -187,7 +186,6 @@ class Front:
     def _end(self, stream: str, reason: str, response: Any) -> None:
         call = self._calls.pop(stream)
         self._waiting.discard(stream)
-        self._silent.discard(stream)
         if call.complete:
             call.link.forget(stream)
         else:

@@ -1,17 +1,20 @@
 """The `metrics` model, which puts everyone's figures on Triton's metrics port, and the fronts' way to it.
 
-Each change to a metric is a blocking round trip, so all of them are made in this process, where no stream waits.
+Each change to a metric is a blocking round trip, so all of them are made in this process, where no stream waits. It
+works only when a front calls it, and a front calls only while it is in use: a BLS call that starts while its model is
+being unloaded crashes Triton.
 """
 
 import os
-import queue
 import socket
 import threading
 from collections import deque
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
 import msgspec
+import numpy as np
 import triton_python_backend_utils as pb
 
 from omnitriton.backends import edge
@@ -45,8 +48,8 @@ decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
 class Tally:
     """A front's outcomes, sent once a second. They are dropped if the repository has no `metrics` model."""
 
-    def __init__(self, prefix: str, front: str) -> None:
-        self._model, self._front = f"{prefix}metrics", front
+    def __init__(self, prefix: str, front: str, busy: Callable[[], bool]) -> None:
+        self._model, self._front, self._busy = f"{prefix}metrics", front, busy
         self._outcomes: deque[Outcome] = deque()
         self._stopped = threading.Event()
         self._thread = edge.spawn("tally", self._run)
@@ -59,47 +62,45 @@ class Tally:
         self._thread.join(EVERY)
 
     def _run(self) -> None:
+        settled = True
         while not self._stopped.wait(EVERY):
-            if outcomes := [self._outcomes.popleft() for _ in range(len(self._outcomes))]:
+            outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
+            if outcomes or self._busy() or not settled:
+                settled = True
                 with suppress(edge.BrokenChain):
-                    edge.call(self._model, outcomes, [])
+                    response = edge.call(self._model, outcomes, ["settled"])
+                    settled = bool(pb.get_output_tensor_by_name(response, "settled").as_numpy()[0])
 
 
 class MetricsModel:
     def initialize(self, args: dict[str, str]) -> None:
         self._settings, self._prefix = edge.configuration(args)[0], edge.name_prefix(args, "metrics")
-        self._inbox: queue.SimpleQueue[list[Outcome]] = queue.SimpleQueue()
         self._families: dict[str, Any] = {}
         self._metrics: dict[tuple[str, ...], Any] = {}
         self._reported: dict[tuple[str, str], float] = {}
-        self._stopped = threading.Event()
-        self._thread = edge.spawn("metrics", self._run)
+        self._turn = socket.socket(socket.AF_UNIX)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         for request in requests:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError):
-                self._inbox.put(decode_outcomes(pb.get_input_tensor_by_name(request, "in").as_numpy().data))
-        return [pb.InferenceResponse([]) for _ in requests]
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, OSError, edge.BrokenChain):
+                self._take_turn()
+                for outcome in decode_outcomes(pb.get_input_tensor_by_name(request, "in").as_numpy().data):
+                    self._count(outcome)
+                self._survey()
+        settled = not any(count for (_, key), count in self._reported.items() if key == "streams")
+        return [pb.InferenceResponse([pb.Tensor("settled", np.array([settled]))]) for _ in requests]
 
     def finalize(self) -> None:
-        self._stopped.set()
-        self._thread.join(5)
+        self._metrics.clear()  # before their families
+        self._families.clear()
+        self._turn.close()
 
-    def _run(self) -> None:
+    def _take_turn(self) -> None:
         """In a reload, the old instance deletes its metrics after the new one has started. Sharing one would crash
         the server, so they take turns at a name that only one socket can have.
         """
-        with socket.socket(socket.AF_UNIX) as turn:
-            while not self._stopped.wait(EVERY):
-                with suppress(OSError, edge.BrokenChain):
-                    if not turn.getsockname():
-                        turn.bind(f"\0omnitriton {os.getppid()} {self._prefix}"[:100])
-                    while not self._inbox.empty():
-                        for outcome in self._inbox.get():
-                            self._count(outcome)
-                    self._survey()
-            self._metrics.clear()  # before their families
-            self._families.clear()
+        if not self._turn.getsockname():
+            self._turn.bind(f"\0omnitriton {os.getppid()} {self._prefix}"[:100])
 
     def _count(self, outcome: Outcome) -> None:
         timing, whole = outcome.timing, outcome.reason in ("stop", "length", "tool_calls")

@@ -32,6 +32,8 @@ def cache_bytes(stage: str, needs: dict[str, Need], card: int, cards: int = 1) -
     if left < FEWEST_POSITIONS * per_position or left < 0:
         each = ", ".join(f"{name} {(need.fixed + PER_PROCESS) / GIB:.1f}" for name, need in needs.items())
         wanted = max(cards + 1, math.ceil(cards * (card - left) / (FULLEST * card)))
+        if cards > 1 or any(spare([need], card) < 0 for need in needs.values()):  # stages are split in halves
+            wanted = 1 << (wanted - 1).bit_length()
         raise SetupError(
             f"the card has {card / GIB:.1f} GiB, which leaves no room for caches: Triton needs {SERVER / GIB:.1f} GiB "
             f"and the stages need {each}. That takes {wanted} such cards or more: see devices and tensor_parallel_size"

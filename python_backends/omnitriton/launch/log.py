@@ -8,7 +8,7 @@ from collections import deque
 
 from omnitriton.errors import SetupError
 
-CAUSE = re.compile(rb"\b(?:SetupError|OutOfMemoryError): (.+)")
+CAUSE = re.compile(rb"\b(?:SetupError|OutOfMemoryError): (.+?)(?:\\n|$)")  # a quoted log line escapes its line ends
 
 
 class Log:

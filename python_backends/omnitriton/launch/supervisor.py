@@ -9,8 +9,8 @@ from typing import Any, Protocol
 
 import psutil
 
+from omnitriton import draining
 from omnitriton.client import Client, OmnitritonError
-from omnitriton.draining import Drain
 from omnitriton.errors import UNANSWERED, SetupError
 from omnitriton.launch.log import Log
 from omnitriton.launch.server import Server, run_model
@@ -112,14 +112,15 @@ class Supervisor:
 
     def _drain(self, server: Server, cause: str | None) -> None:
         def ended() -> bool:
-            return server.process.poll() is not None or (drain.finished() and not self._owner.busy())
+            idle = draining.finished(server.repository) and not self._owner.busy()
+            return idle or server.process.poll() is not None
 
-        with closing(Drain(server.repository)) as drain:
-            self._owner.unready()
-            drain.begin()
-            self._owner.say(cause or "Finishing the open streams. A second signal stops at once")
-            if not _wait(ended, seconds := BYSTANDERS if cause else self._drain_seconds):
-                self._owner.say(f"Some streams had not ended after {seconds:g} s")
+        self._owner.unready()
+        draining.begin(server.repository)
+        time.sleep(POLL)  # until the fronts have seen it
+        self._owner.say(cause or "Finishing the open streams. A second signal stops at once")
+        if not _wait(ended, seconds := BYSTANDERS if cause else self._drain_seconds):
+            self._owner.say(f"Some streams had not ended after {seconds:g} s")
         time.sleep(POLL)  # for the last responses to leave Triton
 
 

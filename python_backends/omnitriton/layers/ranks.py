@@ -72,7 +72,8 @@ def _join(settings: Settings, meeting: str, rank: int) -> Any:
     nccl = team[0].type == "cuda" and len(set(team)) == len(team)
     store = dist.FileStore(meeting, len(team))
     dist.init_process_group(
-        "nccl" if nccl else "gloo",
+        # By device, since diffusers looks for "cpu" here before it sends sizes without the GPU.
+        "cpu:gloo" + (",cuda:nccl" if nccl else ",cuda:gloo" if team[0].type == "cuda" else ""),
         store=store,
         rank=rank,
         world_size=len(team),
