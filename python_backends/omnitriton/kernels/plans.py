@@ -84,7 +84,8 @@ def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Pla
     if m > 128 or k > 8192:  # such a row would not fit a program's registers
         return Plan("library")
     if m == 1:
-        return Plan("resident", 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2, block(k))
+        fewest = 2 if n <= 2 * 65_535 else 4  # a grid's second axis is no longer than that
+        return Plan("resident", 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else fewest, block(k))
     columns, whole = 16 if k <= 2048 else 8, max(block(k), 128)
     if m <= 8 and (8 + columns) * whole * element_size <= shared_bytes:
         return Plan("resident", 8, columns, whole, warps=8)
