@@ -13,7 +13,7 @@ from support.chat_models import write_chat_model
 from support.reference import Reference
 from tools import tiny_omni
 
-pytest_plugins = ["support.drawing_fixtures", "support.gateway_fixtures"]
+pytest_plugins = ["support.drawing_fixtures", "support.flow_fixtures", "support.gateway_fixtures"]
 
 
 @pytest.fixture(scope="session")

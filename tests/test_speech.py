@@ -6,7 +6,9 @@ import queue
 import numpy as np
 import pytest
 
+from omnitriton import families
 from omnitriton.client import SAMPLE_RATE, AsyncClient, Chunk, OmnitritonError
+from omnitriton.families.family import SPEECH_INPUTS
 from omnitriton.families.output import Tempo
 from omnitriton.families.playback import LARGEST_CHUNK
 from support import files
@@ -14,21 +16,37 @@ from support.reference import assert_same_audio
 
 TEXT = "Well, the tide was out, and we walked on. Nobody spoke."
 BRIEF = {"seed": 1, "talker": {"max_tokens": 30}}
+SERVERS = {
+    "Cascade": "cascade",
+    "Qwen3Omni": "omni",
+    "Qwen3TTS": "cloning",
+    "Qwen25Omni": "qwen25",
+    "CosyVoice3": "cosy",
+}
 
 
-@pytest.fixture(params=["cascade", "omni", "cloning"])
+def among(*names):
+    return pytest.mark.parametrize("server", names, indirect=True)
+
+
+@pytest.fixture(params=SERVERS.values())
 def server(request):
     yield (running := request.getfixturevalue(request.param))
     running.wait_until_idle()
 
 
+def test_every_family_is_tried():
+    assert set(SERVERS) == {family.__name__ for family in families.FAMILIES}
+
+
 def test_live_audio_leaves_before_the_text_is_complete(server):
-    pieces = queue.SimpleQueue()
-    pieces.put(TEXT[:25])
+    pieces, text = queue.SimpleQueue(), f"{TEXT} {TEXT}"
+    cut = 80 if server.client.status()["family"] == "qwen2_5_omni" else 25  # it takes a token for every 20 ms
+    pieces.put(text[:cut])
     chunks = iter(server.client.speak_live(iter(pieces.get, None), **BRIEF))
     first = next(chunk for chunk in chunks if len(chunk.audio))
-    pieces.put(TEXT[25:]), pieces.put(None)
-    letter_by_letter = server.client.speak_live(TEXT, **BRIEF).result()
+    pieces.put(text[cut:]), pieces.put(None)
+    letter_by_letter = server.client.speak_live(text, **BRIEF).result()
     assert_same_audio(Chunk.join([first, *chunks]).audio, letter_by_letter.audio, steps=1)
 
 
@@ -53,7 +71,7 @@ def test_a_live_session_can_be_refused_or_dropped(server):
     with pytest.raises(OmnitritonError, match="text_input: the text is not UTF-8"):
         server.client.speak_live(["fine ", b"\xff"]).result()
     pieces = queue.SimpleQueue()
-    pieces.put(TEXT)
+    pieces.put(f"{TEXT} {TEXT}")
     chunks = iter(server.client.speak_live(iter(pieces.get, None)))
     next(chunks)
     chunks.close()
@@ -67,6 +85,7 @@ def test_nothing_to_say_gives_a_fifth_of_a_second_of_silence(server):
         assert (reply.audio.tolist(), reply.finish_reason) == ([0] * (SAMPLE_RATE // 5), "stop")
 
 
+@among("cascade", "omni", "cloning", "qwen25")
 def test_a_thinker_that_says_nothing_still_ends_the_request(server):
     first_word = server.client.chat("Hi", temperature=0, max_tokens=1, modalities=["text"]).result().text
     reply = server.client.chat("Hi", temperature=0, stop=first_word).result()
@@ -82,6 +101,16 @@ def test_temperature_zero_reaches_the_thinker_only(server):
 def test_empty_and_null_mean_the_same_as_missing(server):
     blanks = {"voice": "", "ref_text": "", "instructions": "", "ref_audio": b"", "speed": None, "predictor": None}
     assert_same_audio(*(server.client.speak(TEXT, **BRIEF, **more).result().audio for more in (blanks, {})), steps=1)
+
+
+def test_an_input_that_the_model_cannot_use_is_refused_by_name(server):
+    unusable = [name for name in SPEECH_INPUTS if name not in server.client.status()["speech_inputs"]]
+    assert unusable
+    for name in unusable:
+        with pytest.raises(OmnitritonError, match=f"{name}: this .* does not take that input"):
+            server.client.speak(
+                TEXT, **{name: {"ref_audio": b"RIFF", "speaker_embedding": [1]}.get(name, "x")}
+            ).result()
 
 
 def test_speed_scales_the_length(server):
@@ -109,17 +138,29 @@ def test_speed_keeps_the_pitch_and_the_ending_in_any_chunks(speed):
     assert pitch(whole[-len(whole) // 16 :]) == pytest.approx(500, abs=15)
 
 
-def test_no_frame_is_lost_or_repeated_around_a_chunks_size(cloning):
+@among("cloning")
+def test_no_frame_is_lost_or_repeated_around_a_chunks_size(server):
     counts = [1, 2, LARGEST_CHUNK - 1, LARGEST_CHUNK, LARGEST_CHUNK + 1, 33, 70]
-    streams = [cloning.client.speak(TEXT, seed=1, talker={"min_tokens": n, "max_tokens": n}) for n in counts]
+    streams = [server.client.speak(TEXT, seed=1, talker={"min_tokens": n, "max_tokens": n}) for n in counts]
     *shorter, longest = (stream.result().audio for stream in streams)
     for count, audio in zip(counts, shorter, strict=False):
         assert_same_audio(audio, longest[: count * 1920], steps=1)
 
 
-@pytest.mark.parametrize("name", ["omni", "cloning"])
-def test_runaway_speech_is_cut_reported_and_counted(request, name):
-    client = request.getfixturevalue(name).client
+@among("qwen25", "cosy")
+def test_no_frame_is_lost_or_repeated_around_a_windows_end(server):
+    """A flow looks ahead, so only an utterance's last second may depend on where it ends."""
+    counts = [1, 6, 9, 12, 13, 14, 25, 26]
+    streams = [server.client.speak(TEXT, seed=1, talker={"min_tokens": n, "max_tokens": n}) for n in counts]
+    audios = [stream.result().audio for stream in streams]
+    assert [len(audio) / 1920 for audio in audios] == counts
+    for audio in audios[-3:-1]:
+        assert_same_audio(audio[: 10 * 1920], audios[-1][: 10 * 1920], steps=1)
+
+
+@among("omni", "cloning", "qwen25", "cosy")
+def test_runaway_speech_is_cut_reported_and_counted(server):
+    client = server.client
     before = client.status()["stages"]["talker"]["runaways"]
     short, longer = (
         stream.result() for stream in [client.speak(text, talker={"ignore_eos": True}) for text in ("Hi", "Hi there")]
@@ -131,8 +172,8 @@ def test_runaway_speech_is_cut_reported_and_counted(request, name):
     assert client.status()["stages"]["talker"]["runaways"] == before + 2
 
 
-def test_a_hang_up_while_a_clip_is_being_encoded_leaves_nothing(cloning):
+@among("cloning", "cosy")
+def test_a_hang_up_while_a_clip_is_being_encoded_leaves_nothing(server):
     for pitch in range(100, 110):
-        cloning.client.speak(TEXT, ref_audio=files.wav(files.chirp(20, pitch=pitch)), ref_text="Hm.").cancel()
-    assert cloning.client.speak(TEXT, **BRIEF).result().finish_reason
-    cloning.wait_until_idle()
+        server.client.speak(TEXT, ref_audio=files.wav(files.chirp(20, pitch=pitch)), ref_text="Hm.").cancel()
+    assert server.client.speak(TEXT, **BRIEF).result().finish_reason

@@ -21,6 +21,11 @@ LOW, HIGH = (files.wav(files.chirp(2, pitch=pitch)) for pitch in (120, 900))
 BRIEF = {"seed": 1, "talker": {"min_tokens": 6, "max_tokens": 6}}
 
 
+@pytest.fixture(params=["cloning", "cosy"])
+def cloner(request):
+    return request.getfixturevalue(request.param)
+
+
 def say(server, **who):
     return server.client.speak("Good day.", **who, **BRIEF).result().audio
 
@@ -70,16 +75,16 @@ def test_servers_that_share_a_folder_only_ever_see_whole_voices(tmp_path):
         assert all(pool.map(churn, clips))
 
 
-def test_a_stored_voice_is_its_clip_and_a_replaced_one_is_the_new_clip(cloning):
-    low, high = (say(cloning, ref_audio=clip, ref_text="Hm.") for clip in (LOW, HIGH))
+def test_a_stored_voice_is_its_clip_and_a_replaced_one_is_the_new_clip(cloner):
+    low, high = (say(cloner, ref_audio=clip, ref_text="Hm.") for clip in (LOW, HIGH))
     assert not np.array_equal(low, high)
-    encoded = cloning.client.status()["stages"]["talker"]["clips_encoded"]
+    encoded = cloner.client.status()["stages"]["talker"]["clips_encoded"]
     for clip, expected in ((LOW, low), (HIGH, high)):
-        cloning.client.add_voice("Aunt Ada", clip, "Hm.")
-        assert_same_audio(say(cloning, voice="aunt ada"), expected, steps=1)
-    assert_same_audio(say(cloning, voice="alloy"), high, steps=1)
-    assert_same_audio(say(cloning, voice="nobody at all", ref_audio=LOW, ref_text="Hm."), low, steps=1)
-    assert cloning.client.status()["stages"]["talker"]["clips_encoded"] == encoded
+        cloner.client.add_voice("Aunt Ada", clip, "Hm.")
+        assert_same_audio(say(cloner, voice="aunt ada"), expected, steps=1)
+    assert_same_audio(say(cloner, voice="alloy"), high, steps=1)
+    assert_same_audio(say(cloner, voice="nobody at all", ref_audio=LOW, ref_text="Hm."), low, steps=1)
+    assert cloner.client.status()["stages"]["talker"]["clips_encoded"] == encoded
 
 
 def test_the_command_adds_lists_and_removes(cloning, tmp_path):
@@ -122,7 +127,7 @@ def test_a_failed_upload_says_what_is_allowed_and_changes_nothing(cloning, name,
         ({"ref_audio": files.wav(np.zeros(32_000, np.int16))}, "ref_audio: the clip is silent"),
         ({"ref_text": "Hi."}, "ref_text: .* ref_audio, which is missing"),
         ({"ref_audio": LOW, "ref_text": "long " * 500}, "ref_text: the prompt has"),
-        ({"speaker_embedding": [0.5] * 3}, "speaker_embedding: expected 32 numbers, not 3"),
+        ({"speaker_embedding": [0.5] * 3}, r"speaker_embedding: expected \d+ numbers, not 3"),
         ({"speaker_embedding": [float("nan")] * 32}, "speaker_embedding: expected a JSON list"),
         ({"voice": "../../etc/passwd"}, "voice: there is no voice"),
         ({"voice": "nova"}, "no voice 'nobody', which the alias 'nova' names"),
@@ -130,18 +135,18 @@ def test_a_failed_upload_says_what_is_allowed_and_changes_nothing(cloning, name,
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_bad_voice_is_refused(cloning, who, message):
+def test_a_bad_voice_is_refused(cloner, who, message):
     with pytest.raises(OmnitritonError, match=message):
-        say(cloning, **who)
+        say(cloner, **who)
 
 
-def test_callers_at_once_with_one_request_id_each_get_their_own_voice(cloning):
+def test_callers_at_once_with_one_request_id_each_get_their_own_voice(cloner):
     voices = [{"ref_audio": clip, "ref_text": text} for clip in (LOW, HIGH) for text in ("", "Hm.")]
-    alone = [say(cloning, **who) for who in voices]
+    alone = [say(cloner, **who) for who in voices]
     assert len({audio.tobytes() for audio in alone}) == 4
 
     def together(who):
-        return infer(cloning, "speech_unary", text_input="Good day.", sampling_parameters=json.dumps(BRIEF), **who)
+        return infer(cloner, "speech_unary", text_input="Good day.", sampling_parameters=json.dumps(BRIEF), **who)
 
     with ThreadPoolExecutor(8) as pool:
         for result, expected in zip(pool.map(together, voices * 3), alone * 3, strict=True):
@@ -149,8 +154,8 @@ def test_callers_at_once_with_one_request_id_each_get_their_own_voice(cloning):
 
 
 @pytest.mark.parametrize("seconds", [1.0, 1.03, 4])
-def test_none_of_the_reference_is_played(cloning, seconds):
-    assert len(say(cloning, ref_audio=files.wav(files.chirp(seconds)), ref_text="Hm.")) == 6 * 1920
+def test_none_of_the_reference_is_played(cloner, seconds):
+    assert len(say(cloner, ref_audio=files.wav(files.chirp(seconds)), ref_text="Hm.")) == 6 * 1920
 
 
 def test_a_chat_is_spoken_in_a_cloned_voice(cloning):
@@ -161,11 +166,11 @@ def test_a_chat_is_spoken_in_a_cloned_voice(cloning):
     )
 
 
-@pytest.mark.parametrize("server", ["cascade", "omni", "cloning"])
+@pytest.mark.parametrize("server", ["cascade", "omni", "cloning", "qwen25", "cosy"])
 def test_openais_voice_names_work_on_every_family(request, server):
     client, names = (
         request.getfixturevalue(server).client,
-        set(OPENAI_VOICES) - {"alloy", "nova"} if server == "cloning" else OPENAI_VOICES,
+        set(OPENAI_VOICES) - {"alloy", "nova"} if server in ("cloning", "cosy") else OPENAI_VOICES,
     )
     streams = [client.speak("Hi.", voice=name, talker={"max_tokens": 2}) for name in names]
     assert len(OPENAI_VOICES) == 13

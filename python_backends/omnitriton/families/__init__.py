@@ -1,4 +1,4 @@
-"""Model families. Each is a folder that supplies its stages' workers; a checkpoint's config picks it.
+"""Model families. Each is a folder that supplies its stages' workers; a checkpoint's files pick it.
 
 Importing a family's package, and making its `Family`, loads no torch: workers are imported when they are asked for.
 """
@@ -8,12 +8,14 @@ from msgspec.structs import replace
 from omnitriton.errors import SetupError
 from omnitriton.families.cascade import Cascade
 from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.families.cosyvoice3 import CosyVoice3
 from omnitriton.families.family import Family
+from omnitriton.families.qwen2_5_omni import Qwen25Omni
 from omnitriton.families.qwen3_omni import Qwen3Omni
 from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.settings import Settings
 
-FAMILIES: tuple[type[Family], ...] = (Cascade, Qwen3Omni, Qwen3TTS)
+FAMILIES: tuple[type[Family], ...] = (CosyVoice3, Cascade, Qwen3Omni, Qwen3TTS, Qwen25Omni)
 
 
 def load(settings: Settings) -> Family:
@@ -29,9 +31,12 @@ def load(settings: Settings) -> Family:
 
 
 def _family_of(checkpoint: Checkpoint) -> type[Family]:
-    kind = checkpoint.json("config.json").get("model_type")
     for family in FAMILIES:
-        if kind in family.model_types:
+        if family.recognises(checkpoint):
             return family
+    try:
+        cause = f"{checkpoint.name} has the model_type {checkpoint.json('config.json').get('model_type')!r}"
+    except SetupError as error:
+        cause = str(error)
     known = ", ".join(kind for family in FAMILIES for kind in family.model_types)
-    raise SetupError(f"{checkpoint.name} has the model_type {kind!r}; the supported ones are {known}")
+    raise SetupError(f"{cause}; the supported ones are {known}")

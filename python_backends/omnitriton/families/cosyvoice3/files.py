@@ -1,0 +1,86 @@
+"""The files of a CosyVoice3 folder: pickled weights, and a Qwen2 tokenizer that lacks the makers' own tokens."""
+
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from tokenizers import AddedToken
+from torch import Tensor
+
+from omnitriton.errors import SetupError
+from omnitriton.families.chat_format import read_tokenizer
+from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.families.cosyvoice3.config import CONFIG_FILE, TEXT_FOLDER
+from omnitriton.families.loading import read_pickle
+from omnitriton.layers.device import Device
+from omnitriton.layers.weights import RandomWeights, Weights
+
+END_OF_PROMPT = "<|endofprompt|>"
+QWEN_TOKENS = {"<|endoftext|>": 151643, "<|im_start|>": 151644, "<|im_end|>": 151645}
+SOUNDS = (
+    "[breath] <strong> </strong> [noise] [laughter] [cough] [clucking] [accent] [quick_breath] <laughter> </laughter> "
+    "[hissing] [sigh] [vocalized-noise] [lipsmack] [mn]"
+)
+VOWELS, CONSONANTS = (
+    "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW",
+    "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH",
+)
+PINYIN = {  # by the tones that each comes in; a star follows the letter that takes the mark
+    "0": "b c ch d f g h j k l m n p q r s sh t w x y z zh",
+    "01234": "a* a*i a*n a*ng a*o e* e*i e*n e*ng i* ia*n i*n i*ng iu* o* o*ng o*u u* ua*ng ue* u*n uo*",
+    "1234": "ia* ia*ng ia*o ie* io*ng ua* ua*i ua*n ui*",
+    "234": "e*r ü*",
+    "4": "ve*",
+}
+TONE_MARKS = {"0": "", "1": "\u0304", "2": "\u0301", "3": "\u030c", "4": "\u0300"}
+
+
+def own_tokens() -> list[str]:
+    """In the order of their ids, which follow Qwen's."""
+    english = [*(vowel + stress for vowel in VOWELS.split() for stress in ("", "0", "1", "2")), *CONSONANTS.split()]
+    chinese = [
+        unicodedata.normalize("NFC", sound.replace("*", TONE_MARKS[tone]))
+        for tones, sounds in PINYIN.items()
+        for sound in sounds.split()
+        for tone in tones
+    ]
+    return [END_OF_PROMPT, *SOUNDS.split(), "<|endofsystem|>", *(f"[{sound}]" for sound in sorted(english + chinese))]
+
+
+def text_model(checkpoint: Checkpoint) -> Checkpoint:
+    if not checkpoint.has(f"{TEXT_FOLDER}/config.json"):
+        raise SetupError(f"{checkpoint.name} lacks {TEXT_FOLDER}/config.json")
+    return Checkpoint(str(checkpoint.folder / TEXT_FOLDER), checkpoint.dummy)
+
+
+def read_cosy_tokenizer(checkpoint: Checkpoint) -> Any:
+    """Sounds and phonemes are not special tokens here, so that a caller's text may have them."""
+    tokenizer = read_tokenizer(text_model(checkpoint), max(QWEN_TOKENS.values()) + 1, QWEN_TOKENS)
+    tokens = [*QWEN_TOKENS, *own_tokens()]
+    tokenizer.add_tokens([AddedToken(text, special=text.startswith("<|"), normalized=False) for text in tokens])
+    return tokenizer
+
+
+def open_pickle(checkpoint: Checkpoint, device: Device, name: str) -> Weights:
+    return RandomWeights(device) if checkpoint.dummy else _PickledWeights(device, checkpoint, name)
+
+
+class _PickledWeights(Weights):
+    def __init__(self, device: Device, checkpoint: Checkpoint, name: str) -> None:
+        super().__init__(device)
+        saved = read_pickle(*checkpoint.files(name))
+        self._name, self._tensors = name, {key.removeprefix("generator."): value for key, value in saved.items()}
+        for key, gain in list(self._tensors.items()):
+            if match := re.fullmatch(r"(.*)\.parametrizations\.weight\.original0", key):  # weight normalisation
+                direction = self._tensors[f"{match[1]}.parametrizations.weight.original1"]
+                self._tensors[f"{match[1]}.weight"] = direction * (gain / direction.norm(dim=(1, 2), keepdim=True))
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        for name in names:
+            if name not in self._tensors:
+                raise SetupError(f"{self._name} has no tensor {name}")
+            if (found := self._tensors[name].shape) != shape:
+                raise SetupError(f"{name} has the shape {list(found)}, but {CONFIG_FILE} implies {list(shape)}")
+        return torch.stack([self._tensors[name] for name in names]).to(self.device.place, self.device.dtype)
