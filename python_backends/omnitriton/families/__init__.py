@@ -3,6 +3,9 @@
 Importing a family's package, and making its `Family`, loads no torch: workers are imported when they are asked for.
 """
 
+import logging
+from importlib.metadata import entry_points
+
 from msgspec.structs import replace
 
 from omnitriton.errors import SetupError
@@ -15,7 +18,10 @@ from omnitriton.families.qwen3_omni import Qwen3Omni
 from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.settings import Settings
 
+logger = logging.getLogger(__name__)
+
 FAMILIES: tuple[type[Family], ...] = (CosyVoice3, Cascade, Qwen3Omni, Qwen3TTS, Qwen25Omni)
+ENTRY_POINTS = "omnitriton.families"
 
 
 def load(settings: Settings) -> Family:
@@ -31,12 +37,27 @@ def load(settings: Settings) -> Family:
 
 
 def _family_of(checkpoint: Checkpoint) -> type[Family]:
-    for family in FAMILIES:
+    """Other packages' families are asked first, so that one may claim a checkpoint that looks like one of ours."""
+    families = [*_installed(), *FAMILIES]
+    for family in families:
         if family.recognises(checkpoint):
             return family
     try:
         cause = f"{checkpoint.name} has the model_type {checkpoint.json('config.json').get('model_type')!r}"
     except SetupError as error:
         cause = str(error)
-    known = ", ".join(kind for family in FAMILIES for kind in family.model_types)
+    known = ", ".join(kind for family in families for kind in family.model_types)
     raise SetupError(f"{cause}; the supported ones are {known}")
+
+
+def _installed() -> list[type[Family]]:
+    """A broken package must not stop every other model from loading."""
+    found = []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            if not issubclass(family := entry.load(), Family):
+                raise TypeError("it is not a Family")
+            found.append(family)
+        except Exception as error:
+            logger.warning("the family %s (%s) cannot be loaded: %r", entry.name, entry.value, error)
+    return found
