@@ -20,6 +20,9 @@ CASES = {
     "qwen-image": "bench_images:qwen_image",
     "glm-image": "bench_images:glm_image",
     "hunyuan-image-layers": "bench_hunyuan:layers",
+    "qwen2.5-omni": "bench_voices:qwen2_5_omni",
+    "cosyvoice3": "bench_voices:cosyvoice3",
+    "flow-checks": "bench_voices:checks",
 }
 
 
