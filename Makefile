@@ -3,6 +3,7 @@ PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
 	$$name -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$name && break; done)
 BIN := .venv/bin
 URL ?= localhost:8001
+MODELS ?= chat speech
 
 .PHONY: install demo test test-slow test-agents test-browser test-deploy test-install soak lint perf bench
 
@@ -62,9 +63,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-# Against a running server.
+# Against a running server. For one that draws, MODELS=image.
 perf: $(BIN)/perf_analyzer
-	for model in chat speech; do \
+	for model in $(MODELS); do \
 		$(BIN)/perf_analyzer -m $$model -u $(URL) -i grpc --async --streaming \
 			--input-data tools/perf_analyzer/$$model.json --concurrency-range 4 --request-count 16 || exit; \
 	done

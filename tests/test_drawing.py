@@ -107,6 +107,7 @@ BAD = [
     ({"lora": "oil"}, "no adapter 'oil'; choose from ink"),
     ({"lora_scale": 1}, "needs a lora"),
     ({"guidance_scale": 7}, "guidance_scale: has no meaning .* true_cfg_scale"),
+    ({"max_tokens": 9}, "max_tokens: has no meaning"),
     ({"num_frames": 9}, "num_frames: has no meaning"),
     ({"image": saved(photo())[:90]}, "image: the file is damaged"),
     ({"image": [saved(photo())] * 2}, "there are 2 pictures, and this model takes 1"),

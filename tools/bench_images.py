@@ -1,10 +1,6 @@
-"""The figures in docs/images.md: the real server, and then diffusers' own pipeline with the same random weights.
-
-python -m tools.bench_images
-"""
+"""The image figures in docs/performance.md: the real server beside diffusers' own pipeline with the same weights."""
 
 import io
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,7 +12,7 @@ from PIL import Image
 from omnitriton.client import Client
 from tools.serving import apart, served
 
-CLIENTS = 8
+CLIENTS, LARGE, SMALL = 8, 1024, 512
 QWEN = {"num_inference_steps": 50, "true_cfg_scale": 4.0, "negative_prompt": " "}
 GLM = {"num_inference_steps": 50, "guidance_scale": 1.5}
 
@@ -24,6 +20,7 @@ GLM = {"num_inference_steps": 50, "guidance_scale": 1.5}
 class Timing(NamedTuple):
     seconds: float
     first_step: float  # seconds until it had ended
+    last_step: float
     pixels: np.ndarray
 
 
@@ -44,14 +41,14 @@ def draw(url: str, number: int, side: int, options: dict[str, Any]) -> Timing:
         for chunk in client.draw(prompt(number), seed=number, width=side, height=side, **options):
             times.append(time.monotonic() - started)
             pngs = chunk.images
-    return Timing(times[-1], times[0], np.asarray(Image.open(io.BytesIO(pngs[0]))))
+    return Timing(times[-1], times[0], times[-2], np.asarray(Image.open(io.BytesIO(pngs[0]))))
 
 
 def ours(folder: Path, options: dict[str, Any], small: bool, **settings: str) -> tuple[Timing, float]:
     """One large picture, and small pictures a minute."""
     with served(folder, **settings) as target, ThreadPoolExecutor(CLIENTS) as pool:
-        large, started = draw(target.url, 0, 1024, options), time.monotonic()
-        made = list(pool.map(lambda number: draw(target.url, number, 512, options), range(1, 1 + CLIENTS * small)))
+        large, started = draw(target.url, 0, LARGE, options), time.monotonic()
+        made = list(pool.map(lambda number: draw(target.url, number, SMALL, options), range(1, 1 + CLIENTS * small)))
         return large, 60 * len(made) / (time.monotonic() - started)
 
 
@@ -77,25 +74,32 @@ class Stock:
         self.pipeline(**options | {"num_inference_steps": 2})
         started = time.monotonic()
         picture = self.pipeline(generator=self._generator.manual_seed(numbers[0]), **options).images[0]
-        return Timing(time.monotonic() - started, 0, np.asarray(picture))
+        return Timing(time.monotonic() - started, 0, 0, np.asarray(picture))
 
 
 def stock_qwen(folder: Path) -> tuple[Timing, float, float]:
     """One large picture, and small pictures a minute: one at a time, and all in one batch."""
     stock = Stock(folder, QWEN)
-    large, alone, batch = stock.draw(range(1), 1024), stock.draw(range(1), 512), stock.draw(range(CLIENTS), 512)
+    large, alone, batch = stock.draw(range(1), LARGE), stock.draw(range(1), SMALL), stock.draw(range(CLIENTS), SMALL)
     return large, 60 / alone.seconds, 60 * CLIENTS / batch.seconds
 
 
 def stock_glm(folder: Path) -> tuple[float, float]:
     """Seconds for the tokens, and for the rest."""
+    import torch
+    from torch.nn.attention import SDPBackend, sdpa_kernel
+
     stock = Stock(folder, GLM)
     writer = stock.pipeline.vision_language_encoder
     codes = writer.config.vq_config.num_embeddings
     writer.generation_config.suppress_tokens = [*range(codes, writer.config.text_config.vision_vocab_size)]
-    started = time.monotonic()
-    tokens = stock.pipeline.generate_prior_tokens(prompt(0), 1024, 1024)[0].cpu().to(writer.device)
-    return time.monotonic() - started, stock.draw(range(1), 1024, prior_token_ids=tokens).seconds
+    # Its best attention for decoding: cuDNN's, which is the default, would plan again for every new length.
+    with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]), torch.no_grad():
+        for length in (64, 1):
+            writer.model.language_model(torch.zeros(1, length, dtype=torch.long, device=writer.device))
+        started = time.monotonic()
+        tokens = stock.pipeline.generate_prior_tokens(prompt(0), LARGE, LARGE)[0].cpu().to(writer.device)
+    return time.monotonic() - started, stock.draw(range(1), LARGE, prior_token_ids=tokens).seconds
 
 
 def qwen_image(folder: Path) -> None:
@@ -106,6 +110,7 @@ def qwen_image(folder: Path) -> None:
         large, rate = ours(folder, QWEN, small=True, dit_quantization=precision)
         gap = np.abs(large.pixels.astype(float) - theirs.pixels).mean()
         print(f"dit_quantization {precision}: {large.seconds:.2f} s at 1024 ({theirs.seconds / large.seconds:.2f}x),")
+        print(f"  of which {large.last_step - large.first_step:.2f} s between the first step's end and the last's;")
         print(f"  {gap:.2f} grey levels from diffusers' picture on average, whose spread is {theirs.pixels.std():.0f};")
         print(f"  at 512, {rate:.1f} a minute ({rate / alone:.2f}x, or {rate / batched:.2f}x the batch)", flush=True)
 
@@ -113,17 +118,9 @@ def qwen_image(folder: Path) -> None:
 def glm_image(folder: Path) -> None:
     apart(write, folder, "glm_image")
     large, _ = ours(folder, GLM, small=False)
-    print(f"Served: the first step ends after {large.first_step:.2f} s, and the picture takes {large.seconds:.2f} s")
+    print(
+        f"Served: {large.seconds:.2f} s; its first and last steps end at {large.first_step:.2f}, {large.last_step:.2f}"
+    )
     tokens, rest = apart(stock_glm, folder)
     print(f"transformers: {tokens:.2f} s for the tokens ({tokens / large.first_step:.2f}x)")
     print(f"diffusers: {tokens + rest:.2f} s for the picture ({(tokens + rest) / large.seconds:.2f}x)", flush=True)
-
-
-def main() -> None:
-    for case in (qwen_image, glm_image):
-        with tempfile.TemporaryDirectory() as folder:
-            case(Path(folder))
-
-
-if __name__ == "__main__":
-    main()

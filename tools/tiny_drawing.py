@@ -161,7 +161,7 @@ def write(folder: Path, name: str) -> Path:
     (pipeline := make(name)).save_pretrained(folder)
     adapter = {}
     for path, layer in pipeline.transformer.named_modules():
-        if isinstance(layer, torch.nn.Linear) and "blocks." in path:
+        if isinstance(layer, torch.nn.Linear) and ("blocks." in path or path.startswith("layers.")):
             adapter[f"transformer.{path}.lora_A.weight"] = torch.randn(2, layer.in_features) / layer.in_features**0.5
             adapter[f"transformer.{path}.lora_B.weight"] = torch.randn(layer.out_features, 2) / 2
     save_file(adapter, folder / "ink.safetensors")

@@ -66,6 +66,9 @@ class Case(NamedTuple):
     def films(self):
         return "num_frames" in self.parameters
 
+    def given(self, **parameters):
+        return self._replace(parameters=self.parameters | parameters)
+
     def files(self):
         from omnitriton.families.drawing.files import mp4
 
@@ -96,8 +99,8 @@ class Case(NamedTuple):
             given["num_images_per_prompt"] = given.pop("n")
         if adapter := given.pop("lora", None):
             pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
-            pipeline.load_lora_weights(folder, weight_name=f"{adapter}.safetensors", adapter_name=adapter)
-            pipeline.set_adapters(adapter, given.pop("lora_scale", 1.0))
+            pipeline.transformer.load_lora_adapter(folder, weight_name=f"{adapter}.safetensors", adapter_name=adapter)
+            pipeline.transformer.set_adapters(adapter, given.pop("lora_scale", 1.0))
         if "top_k" in given:
             pipeline.vision_language_encoder.generation_config.top_k = given.pop("top_k")
         if name == "HeliosPyramidPipeline":
@@ -169,8 +172,8 @@ class LocalStages:
     """The three stages in the test's own process."""
 
     def __init__(self, folder, **settings):
-        family = lines.family_of("ar", Settings(image_model=str(folder), device="cpu", **settings))
-        self.chain = LocalChain({stage: family.worker(stage) for stage in IMAGE_CHAIN.stages})
+        chosen = Settings(model="", image_model=str(folder), device="cpu", **settings)
+        self.chain = LocalChain({stage: lines.family_of(stage, chosen).worker(stage) for stage in IMAGE_CHAIN.stages})
         self.dit = self.chain.workers["dit"]
 
     def start(self, case, text=PROMPT):

@@ -50,13 +50,16 @@ def draw(
         films = bool(video) or "video" in client.status().get("fronts", ())
         paths, started = _paths(output, Path("video.mp4" if films else "picture.png"), count), time.monotonic()
         with Progress(console=Console(stderr=True)) as progress:
-            bar = progress.add_task("Drawing", total=1)
+            bar, rewritten = progress.add_task("Drawing", total=1), ""
             for chunk in client.film(prompt, video=video, **options) if films else client.draw(prompt, **options):
                 progress.update(bar, completed=chunk.progress)
+                rewritten += chunk.text
+    if rewritten:
+        print(rewritten)
     for path, file in zip(paths, chunk.images or [chunk.video], strict=True):
         path.write_bytes(file)
     if chunk.finish_reason == "length":
-        note("The prompt is longer than the model reads, so its end was left out.")
+        note("The prompt, or what the model made of it, was cut at a length limit.")
     note(f"Saved {', '.join(map(str, paths))} after {time.monotonic() - started:.1f} s, with seed {seed}.")
 
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Generic, TypeVar
 
 BUDGET = 12_288  # rows in a batch. A card is kept busy by fewer, so more would only delay the first in line
+PATIENCE = 3  # the oldest run takes a step whenever the others have had this many times its rows
 
 
 @dataclass(eq=False)
@@ -13,37 +14,36 @@ class Run:
     steps: int
     key: Hashable | None  # runs with equal keys may share a step; with None, a run goes alone
     done: int = 0
-    due: float = 0  # on the scheduler's clock
+
+    @property
+    def left(self) -> int:
+        return self.rows * (self.steps - self.done)
 
 
 Kind = TypeVar("Kind", bound=Run)
 
 
 class StepScheduler(Generic[Kind]):
-    """Fair queueing: runs go in the order in which they would end if all shared the device equally.
+    """The run with the least work left goes first, but the oldest always has a quarter of the device.
 
-    So a small run overtakes a large one, equal ones go in order, and nothing ends later than it would by sharing.
+    So a small run overtakes large ones, equal ones go in order, and none waits for ever.
     """
 
     def __init__(self, one_at_a_time: bool = False) -> None:
-        self.runs: list[Kind] = []
+        self.runs: list[Kind] = []  # the oldest first
         self._one_at_a_time = one_at_a_time  # for a model that keeps a run's state between steps
-        self._clock = 0.0  # rows that each run would have had by now
-        self._sharing: list[Run] = []  # those that would still be running
+        self._passed = 0  # rows computed since the oldest run's last step
 
     def add(self, run: Kind) -> None:
-        run.due = self._clock + run.rows * run.steps
         self.runs.append(run)
-        self._sharing.append(run)
 
     def remove(self, run: Kind) -> None:
         self.runs.remove(run)
-        self._sharing = [each for each in self._sharing if self.runs and (each is not run or run.done >= run.steps)]
 
     def plan(self) -> list[Kind]:
         if not self.runs:
             return []
-        first, *others = sorted(self.runs, key=lambda run: (not (self._one_at_a_time and run.done), run.due))
+        first, *others = sorted(self.runs, key=self._rank)
         batch, room = [first], BUDGET - first.rows
         for run in () if self._one_at_a_time or first.key is None else others:
             if run.key == first.key and run.rows <= min(room, 2 * first.rows):  # a larger one would set the pace
@@ -52,5 +52,9 @@ class StepScheduler(Generic[Kind]):
         return batch
 
     def record(self, batch: list[Kind]) -> None:
-        self._clock += sum(run.rows for run in batch) / max(len(self._sharing), 1)
-        self._sharing = [run for run in self._sharing if run.due > self._clock]
+        self._passed = 0 if self.runs[0] in batch else self._passed + sum(run.rows for run in batch)
+
+    def _rank(self, run: Kind) -> tuple[bool, bool, int]:
+        begun = self._one_at_a_time and run.done > 0
+        overdue = run is self.runs[0] and self._passed >= PATIENCE * (run.left if self._one_at_a_time else run.rows)
+        return not begun, not overdue, run.left

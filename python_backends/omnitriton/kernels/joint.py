@@ -9,8 +9,10 @@ import triton.language as tl
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
-from omnitriton.kernels.launch import block, shared_memory
+from omnitriton.kernels.launch import block
 from omnitriton.kernels.packing import GATE, TILE, JointHeads, Packing
+
+KEYS = 64  # in one step of the attention kernel
 
 
 @triton.jit
@@ -85,9 +87,9 @@ def _absorb(scores, values, scale, top, total, mixed):
 @triton.jit
 def _attend(
     qkv, blocks, out, tiles, scale,
-    ALL: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr, FEW: tl.constexpr,
+    ALL: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A picture's whole blocks of keys come through the copy engine. The other keys are masked, FEW at a time."""
+    """A picture's whole blocks of keys come through the copy engine. The other keys are masked."""
     tiles += tl.program_id(0) * 8
     head = tl.program_id(1) * WIDTH
     queries, columns = tl.load(tiles) + tl.arange(0, TILE)[:, None], head + tl.arange(0, WIDTH)[None, :]
@@ -102,8 +104,8 @@ def _attend(
         top, total, mixed = _absorb(scores, blocks.load([at, 2 * ALL + head]), scale, top, total, mixed)
     for part in range(3):
         stop = tl.load(tiles + 3 + 2 * part)
-        for at in tl.range(tl.where(part == 0, whole, tl.load(tiles + 2 + 2 * part)), stop, FEW, num_stages=1):
-            keys = at + tl.arange(0, FEW)
+        for at in tl.range(tl.where(part == 0, whole, tl.load(tiles + 2 + 2 * part)), stop, KEYS, num_stages=1):
+            keys = at + tl.arange(0, KEYS)
             place, real = qkv + keys.to(tl.int64)[:, None] * (3 * ALL) + columns, keys < stop
             scores = tl.dot(q, tl.load(place + ALL, real[:, None], 0.0).T, input_precision="ieee")
             scores = tl.where(real[None, :], scores, -float("inf"))
@@ -113,22 +115,12 @@ def _attend(
 
 def attend(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
     out = qkv.new_empty(len(packing.rope), heads.count * heads.width)
-    keys, stages = (128, 3) if shared_memory(qkv.device) > 230_000 else (32, 2)
-    blocks, scale = TensorDescriptor.from_tensor(qkv, [keys, heads.width]), heads.width**-0.5 * 1.4426950408889634
+    blocks, scale = TensorDescriptor.from_tensor(qkv, [KEYS, heads.width]), heads.width**-0.5 * 1.4426950408889634
+    # Two programs this small fit a multiprocessor, where one's softmax overlaps the other's products.
     _attend[(len(packing.tiles), heads.count)](
-        qkv,
-        blocks,
-        out,
-        packing.tiles,
-        scale,
-        out.shape[1],
-        heads.width,
-        TILE,
-        keys,
-        32,
-        num_warps=8,
-        num_stages=stages,
-    )
+        qkv, blocks, out, packing.tiles, scale, out.shape[1], heads.width, TILE, KEYS,
+        num_warps=8, num_stages=2, maxnreg=128,
+    )  # fmt: skip
     return out
 
 

@@ -1,13 +1,16 @@
 """The blocks of a DiT in which text and picture attend to each other, over any mix of sizes and prompts at once."""
 
+from dataclasses import replace
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from omnitriton.kernels.packing import JointHeads, Packing, Rows, tile_table
 from omnitriton.layers.projection import Projection, Workshop
+from omnitriton.layers.ulysses import Slice
 
 
 class Stream(nn.Module):
@@ -36,23 +39,29 @@ class JointBlock(nn.Module):
         """`mods` is [blocks, groups, 6, width]. The block's keys and values are added to `keep`."""
         ops, heads, mods, (count, width) = self._ops, self._heads, mods[self._index], x.shape
         split = packing.text_rows if len(self.streams) == 2 else count
-        parts: list[tuple[Any, slice]] = list(zip(self.streams, (slice(split), slice(split, count)), strict=False))
-        qkv, y = x.new_empty(packing.sequences[-1].memory.stop, 3 * width), torch.empty_like(x)
+        spans = zip(self.streams, (slice(0, split), slice(split, count)), strict=False)
+        parts: list[tuple[Any, slice]] = [(stream, rows) for stream, rows in spans if rows.start < rows.stop]
+        qkv, y = x.new_empty(count, 3 * width), torch.empty_like(x)
         _, normed = ops.modulate(x, None, mods, 0, packing.groups, heads.eps)
         for stream, rows in parts:
             stream.qkv(normed[rows], qkv[rows])
         ops.turn(qkv, self._gains, heads, packing)
-        if packing.memories:
-            qkv[count:, width:] = torch.cat([memory[self._index] for memory in packing.memories])
         if keep is not None:
-            keep.append(qkv[:count, width:].clone())
-        mixed = ops.attend(qkv, heads, packing)
+            keep.append(qkv[:, width:].clone())
+        mixed = packing.across(self._attend, qkv, heads) if isinstance(packing, Slice) else self._attend(qkv, packing)
         for stream, rows in parts:
             stream.out(mixed[rows], y[rows])
         x, normed = ops.modulate(x, y, mods, 1, packing.groups, heads.eps)
         for stream, rows in parts:
             stream.mlp(normed[rows], y[rows])
         return ops.modulate(x, y, mods, 2, packing.groups, heads.eps)[0]
+
+    def _attend(self, qkv: Tensor, packing: Packing) -> Tensor:
+        """`qkv` has every row, and may have only some of the heads."""
+        width = qkv.shape[1] // 3
+        if packing.memories:
+            qkv = torch.cat([qkv, *(F.pad(memory[self._index], (width, 0)) for memory in packing.memories)])
+        return self._ops.attend(qkv, replace(self._heads, count=width // self._heads.width), packing)
 
 
 class JointBlocks(nn.Module):
@@ -75,17 +84,21 @@ class Member(NamedTuple):
     memory: list[Tensor] | None = None
 
 
-def pack(members: list[Member]) -> Packing:
+def lay_out(members: list[Member]) -> list[Rows]:
     texts, pictures = [len(each.text_rope) for each in members], [len(each.picture_rope) for each in members]
     memories = [len(each.memory[0]) if each.memory else 0 for each in members]
     ends, count = [0, *accumulate(texts + pictures + memories)], len(members)
     spans = [range(start, stop) for start, stop in pairwise(ends)]
-    sequences = [Rows(spans[count + at], spans[at], spans[2 * count + at]) for at in range(count)]
+    return [Rows(spans[count + at], spans[at], spans[2 * count + at]) for at in range(count)]
+
+
+def pack(members: list[Member]) -> Packing:
+    sequences = lay_out(members)
     groups = [each.groups.tensor_split([len(each.text_rope)]) for each in members]
     rope = torch.cat([each.text_rope for each in members] + [each.picture_rope for each in members])
     return Packing(
         sequences,
-        sum(texts),
+        sequences[-1].text.stop,
         torch.cat([split[kind] for kind in (0, 1) for split in groups]).to(rope.device),
         rope.contiguous(),
         torch.tensor(tile_table(sequences), dtype=torch.int32, device=rope.device),

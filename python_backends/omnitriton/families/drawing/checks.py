@@ -16,7 +16,13 @@ MOST_PICTURES = 16
 DRAWS = ("temperature", "top_k", "top_p", "repetition_penalty")
 ALWAYS = ("seed", "width", "height", "num_inference_steps", "lora", "lora_scale")
 # A client's usual value for a key that the model lacks is let through, if it asks for nothing.
-HARMLESS = {"guidance_scale": (0, 1), "true_cfg_scale": (0, 1), "negative_prompt": ("", " "), "n": (1,)}
+HARMLESS: dict[str, tuple[object, ...]] = {
+    "guidance_scale": (0, 1),
+    "true_cfg_scale": (0, 1),
+    "negative_prompt": ("", " "),
+    "n": (1,),
+}
+HARMLESS |= {"min_tokens": (0,), "ignore_eos": (False,)}
 
 
 def refuse(key: str, problem: str) -> RequestError:

@@ -23,6 +23,11 @@ def step_cache() -> Any:
     return cache_dit
 
 
+def step_cache_config(blocks: int, **more: Any) -> Any:
+    """cache-dit's defaults. It always runs the first 8 blocks, which a shallow model does not have."""
+    return step_cache().DBCacheConfig(Fn_compute_blocks=min(8, max(blocks // 2, 1)), **more)
+
+
 class DenoisingWorker(Worker, Generic[Kind]):
     def __init__(self, parts: Parts) -> None:
         self.settings, self.device = parts.settings, parts.device

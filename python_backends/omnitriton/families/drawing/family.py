@@ -1,6 +1,6 @@
 """What a family that draws gives the stages."""
 
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar
 
@@ -23,6 +23,7 @@ WORKING_ROOM = {"ar": 2 * GIB, "dit": 3 * GIB, "vae": 5 * GIB}  # activations, f
 class DrawFamily:
     name: ClassVar[str]
     pipelines: ClassVar[tuple[str, ...]] = ()  # the diffusers classes whose checkpoints it serves
+    fp8_weights: ClassVar[str] = r"transformer.*(blocks|layers)\.\d+\.(?!.*(norm|mod))"  # those that are quantised
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings, self.checkpoint = settings, checkpoint
@@ -58,16 +59,25 @@ class DrawFamily:
         """The parts whose weights a stage loads."""
         raise NotImplementedError
 
+    def stays(self, part: str) -> bool:
+        """Whether a part's weights are on the device all the time."""
+        return part == "vae" or not self.settings.enable_cpu_offload
+
     def needs(self, device: "Device") -> dict[str, Need]:
-        parts = self.open_parts()
+        size = cache(self.open_parts(device).size)
+        rooms = WORKING_ROOM | ({"vae": GIB} if self.settings.vae_use_tiling else {})
         return {
-            stage: Need(room + sum(map(parts.size, self.held_by(stage))))
-            for stage, room in WORKING_ROOM.items()
+            stage: Need(room * device.is_cuda + sum(size(name) for name in self.held_by(stage) if self.stays(name)))
+            for stage, room in rooms.items()
             if self.held_by(stage)
         }
 
     def worker(self, stage: str) -> Worker:
         self.download()
+        if stage == "dit" and not self.settings.enable_cpu_offload:
+            from omnitriton import cards
+
+            cards.cache_bytes(stage, self.settings)  # it fails, and says what each stage needs, if they do not fit
         return getattr(self, stage)()
 
     def vae(self) -> Worker:
@@ -75,7 +85,11 @@ class DrawFamily:
 
         return DecodingWorker(self.open_parts())
 
-    def open_parts(self) -> "Parts":
+    def open_parts(self, device: "Device | None" = None) -> "Parts":
+        """With no `device`, the stage's own, which becomes this thread's."""
         from omnitriton.families.drawing.parts import Parts
+        from omnitriton.layers.device import Device
 
-        return Parts(self)
+        if not device:
+            (device := Device.open(self.settings)).activate()
+        return Parts(self, device)

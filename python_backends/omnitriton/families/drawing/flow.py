@@ -2,6 +2,7 @@
 
 import copy
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -11,10 +12,11 @@ from torch import Tensor
 from omnitriton.engine.steps import Run
 from omnitriton.errors import RequestError
 from omnitriton.families.arrays import to_array, to_tensor
-from omnitriton.families.drawing.denoising import DenoisingWorker, step_cache
+from omnitriton.families.drawing.denoising import DenoisingWorker, step_cache, step_cache_config
 from omnitriton.families.drawing.parts import Parts
-from omnitriton.kernels.packing import Packing
-from omnitriton.layers.joint import JointBlock, JointBlocks, Member, pack
+from omnitriton.families.drawing.ranks import Ranks, check_ranks, check_tokens
+from omnitriton.families.drawing.sharing import BlockShare
+from omnitriton.layers.joint import JointBlock, JointBlocks, Member
 from omnitriton.layers.joint_ops import joint_ops
 from omnitriton.layers.projection import Workshop, project_all
 from omnitriton.messages import Array, Denoising, Rendering
@@ -60,14 +62,19 @@ class FlowWorker(DenoisingWorker[FlowRun]):
 
     def __init__(self, parts: Parts, model: Any) -> None:
         super().__init__(parts)
+        check_ranks(self.settings, model.config.num_attention_heads)
         self.model, self._scheduler = model, parts.load("scheduler")
         ops = joint_ops(self.device, model.config.attention_head_dim)
         self.shop = Workshop(ops, self.device.place, parts.home, parts.wants_fp8())
         blocks = [self.take_block(index, block) for index, block in enumerate(model.transformer_blocks)]
-        project_all(model, self.shop)
         self.blocks = parts.settle(JointBlocks(blocks))
+        self.share = BlockShare(self.settings, self.blocks, self.shop)
+        if self.device.split.rank:  # it keeps only its share
+            return
+        project_all(model, self.shop)
         parts.settle(model)
-        self._packed: tuple[list[FlowRun], Packing] | None = None
+        self._packed: list[FlowRun] = []
+        self._ranks = Ranks(parts, self.share, partial(_share_of, type(self)))
         if self.caches_steps:
             _enable_step_cache(self.blocks)
         if self.device.is_cuda:
@@ -110,6 +117,7 @@ class FlowWorker(DenoisingWorker[FlowRun]):
         for noise in to_tensor(opening.noise):
             scheduler, tokens = copy.deepcopy(self._scheduler), noise[0].numel() // PATCH**2
             self.schedule(scheduler, total := given.num_inference_steps, tokens)
+            check_tokens(tokens, self.settings)
             scheduler.set_begin_index(skipped := int(total - total * (given.strength or 1)))
             seen = tokens + sum(each.shape[-1] * each.shape[-2] // PATCH**2 for each in opening.references)
             rows, key = sum(seen + each.shape[0] for each in opening.prompts), (given.lora, given.lora_scale)
@@ -125,9 +133,8 @@ class FlowWorker(DenoisingWorker[FlowRun]):
                 self._begin(run)
             if not run.ahead:
                 run.ahead = list(zip(*self.modulations(run, run.times[run.done :][:AHEAD]), strict=True))
-        packing = self._packing(batch)
-        x = self.blocks(self._rows(batch), torch.cat([run.ahead[0][1] for run in batch], 1), packing)
-        starts = iter(rows.picture.start for rows in packing.sequences)
+        x = self._through_blocks(batch)
+        starts = iter(rows.picture.start for rows in self.share.sequences)
         flows = [self._flow(run, [x[next(starts) :] for _ in run.branches]) for run in batch]
         for run, flow in zip(batch, flows, strict=True):
             self._move(run, flow)
@@ -141,7 +148,12 @@ class FlowWorker(DenoisingWorker[FlowRun]):
         return Rendering(opening.parameters, to_array(latents))
 
     def discard(self, run: FlowRun) -> None:
-        run.branches, run.ahead, self._packed = [], [], None
+        run.branches, run.ahead, self._packed = [], [], []
+        if not self.scheduler.runs:
+            self._ranks.call("rest")
+
+    def counters(self) -> dict[str, int]:
+        return super().counters() | {"ranks": self.settings.ranks}
 
     def _begin(self, run: FlowRun) -> None:
         opening, run.branches = run.opening, self.make_branches(run)
@@ -155,11 +167,13 @@ class FlowWorker(DenoisingWorker[FlowRun]):
             step_cache().refresh_context(self.blocks, num_inference_steps=run.steps)
         run.latents = latents
 
-    def _packing(self, batch: list[FlowRun]) -> Packing:
-        if not self._packed or self._packed[0] != batch:
+    def _through_blocks(self, batch: list[FlowRun]) -> Tensor:
+        members = None  # as in the last step
+        if self._packed != batch:
             members = [self.member(branch, at) for at, run in enumerate(batch) for branch in run.branches]
-            self._packed = batch, pack(members)
-        return self._packed[1]
+        x, mods, self._packed = self._rows(batch), torch.cat([run.ahead[0][1] for run in batch], 1), []
+        x, self._packed = self._ranks.run("step", x, mods, members, self.shop.lora, self.shop.lora_scale), batch
+        return x
 
     def member(self, branch: Branch, place: int) -> Member:
         """`place` is its run's in the batch."""
@@ -191,6 +205,10 @@ class FlowWorker(DenoisingWorker[FlowRun]):
         run.latents, run.done, run.ahead = latents, run.done + 1, run.ahead[1:]
 
 
+def _share_of(kind: Any, parts: Parts) -> BlockShare:
+    return kind(parts).share
+
+
 def _enable_step_cache(blocks: JointBlocks) -> None:
     cache_dit = step_cache()
     adapter = cache_dit.BlockAdapter(
@@ -199,4 +217,6 @@ def _enable_step_cache(blocks: JointBlocks) -> None:
         forward_pattern=cache_dit.ForwardPattern.Pattern_3,
         check_forward_pattern=False,
     )
-    cache_dit.enable_cache(adapter, cache_config=cache_dit.DBCacheConfig(num_inference_steps=50))
+    cache_dit.enable_cache(
+        adapter, cache_config=step_cache_config(len(blocks.transformer_blocks), num_inference_steps=50)
+    )

@@ -1,6 +1,7 @@
 """Loads the parts of a diffusers checkpoint. Only classes of diffusers and transformers are ever made."""
 
 import importlib
+import re
 import zlib
 from pathlib import Path
 from typing import Any
@@ -27,10 +28,9 @@ def find_class(library: str, name: str) -> Any:
 
 
 class Parts:
-    def __init__(self, family: DrawFamily) -> None:
-        self.family, self.settings, self.device = family, family.settings, Device.open(family.settings)
+    def __init__(self, family: DrawFamily, device: Device) -> None:
+        self.family, self.settings, self.device = family, family.settings, device
         self.home = CPU if self.settings.enable_cpu_offload else self.device.place  # of the large parts
-        self.device.activate()
         diffusers.utils.logging.set_verbosity_error()
         diffusers.utils.logging.disable_progress_bar()
 
@@ -57,13 +57,21 @@ class Parts:
         with accelerate.init_empty_weights():
             if issubclass(kind, diffusers.ModelMixin):
                 return kind.from_config(kind.load_config(folder)).eval()
-            return kind(config or kind.config_class.from_pretrained(folder)).eval()
+            return kind(config or self.config(name)).eval()
+
+    def config(self, name: str) -> Any:
+        """Of one of transformers' models."""
+        return self.kind(name).config_class.from_pretrained(self.family.checkpoint.folder / name)
 
     def size(self, name: str) -> int:
-        """Bytes on the device."""
-        if self.home == CPU or not issubclass(self.kind(name), nn.Module):
+        """In bytes."""
+        if not issubclass(self.kind(name), nn.Module):
             return 0
-        return sum(each.numel() for each in self.outline(name).parameters()) * self._dtype(self.kind(name)).itemsize
+        fp8, usual = self.settings.dit_quantization == "fp8", self._dtype(self.kind(name)).itemsize
+        return sum(
+            weight.numel() * (1 if fp8 and re.match(self.family.fp8_weights, path) else usual)
+            for path, weight in self.outline(name).named_parameters(name)
+        )
 
     def settle(self, model: Any) -> Any:
         """With offloading, each layer's weights visit the device while the layer runs."""
@@ -80,16 +88,19 @@ class Parts:
         return kind(**dict.fromkeys(required) | options | {key: parts[key] for key in parts.keys() & required})
 
     def add_loras(self, pipeline: Any) -> None:
+        """A pipeline's own reader also knows other trainers' formats. Without one, the DiT reads peft's."""
+        read = getattr(pipeline, "load_lora_weights", None)
+        models = [part for part in pipeline.components.values() if isinstance(part, nn.Module)]
         for name, source in self.settings.lora_files.items():
-            if not hasattr(pipeline, "load_lora_weights"):
-                raise SetupError(f"loras: diffusers reads no adapters for {self.family.pipeline}")
             path = Path(source)
             where, file = (str(path.parent), path.name) if path.suffix == ".safetensors" else (source, None)
             try:
-                pipeline.load_lora_weights(where, weight_name=file, adapter_name=name, use_safetensors=True)
+                (read or pipeline.transformer.load_lora_adapter)(
+                    where, weight_name=file, adapter_name=name, use_safetensors=True
+                )
             except Exception as error:  # the hub's, safetensors' and peft's errors have no common base
                 raise SetupError(f"loras: {name} cannot be loaded from {source}: {error}") from None
-            if not any(name in names for names in pipeline.get_list_adapters().values()):
+            if not any(name in getattr(model, "peft_config", ()) for model in models):
                 raise SetupError(f"loras: {source} holds nothing for {self.family.pipeline}")
 
     def wants_fp8(self) -> bool:

@@ -2,7 +2,8 @@
 
 from typing import TYPE_CHECKING
 
-from omnitriton.engine.memory import GIB, Need
+from omnitriton.engine.memory import Need
+from omnitriton.errors import SetupError
 from omnitriton.families.drawing.family import DrawFamily
 from omnitriton.worker import Worker
 
@@ -10,7 +11,6 @@ if TYPE_CHECKING:
     from omnitriton.layers.device import Device
 
 WRITER = "vision_language_encoder"
-CACHE = 2 * GIB  # about 40 pictures of a megapixel at once
 
 
 class GlmImage(DrawFamily):
@@ -23,13 +23,19 @@ class GlmImage(DrawFamily):
     def held_by(self, stage: str) -> list[str]:
         return {"ar": [WRITER, "text_encoder", "vae"], "dit": ["transformer"], "vae": ["vae"]}[stage]
 
+    def stays(self, part: str) -> bool:
+        return part == WRITER or super().stays(part)
+
     def needs(self, device: "Device") -> dict[str, Need]:
-        needs = super().needs(device)
-        return needs | {"ar": Need(needs["ar"].fixed + CACHE)}
+        needs, text = super().needs(device), self.open_parts(device).config(WRITER).text_config
+        width = text.num_key_value_heads * text.hidden_size // text.num_attention_heads
+        return needs | {"ar": Need(needs["ar"].fixed, text.num_hidden_layers * 2 * width * device.dtype.itemsize)}
 
     def ar(self) -> Worker:
         from omnitriton.families.glm_image.writing import GlmWriter
 
+        if self.settings.ranks > 1 or self.settings.enable_expert_parallel:
+            raise SetupError("GLM-Image's ar cannot be split: leave it on one device, and split the dit")
         return GlmWriter(self.open_parts())
 
     def dit(self) -> Worker:

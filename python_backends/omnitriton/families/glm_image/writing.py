@@ -11,8 +11,10 @@ from msgspec.structs import replace
 from PIL import Image
 from torch import Tensor
 
+from omnitriton import cards
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation, draw_settings
+from omnitriton.engine.memory import GIB
 from omnitriton.errors import RequestError
 from omnitriton.families.arrays import to_array
 from omnitriton.families.chat_format import ChatFormat
@@ -21,7 +23,7 @@ from omnitriton.families.drawing.lane import LaneWorker, PromptCache
 from omnitriton.families.drawing.latents import Autoencoder
 from omnitriton.families.drawing.parts import Parts
 from omnitriton.families.generating import GeneratingJob, GeneratingWorker
-from omnitriton.families.glm_image import CACHE, WRITER
+from omnitriton.families.glm_image import WRITER
 from omnitriton.families.glm_image.model import picture_model
 from omnitriton.families.loading import open_weights
 from omnitriton.messages import Array, Denoising, Drawing, Open
@@ -30,16 +32,18 @@ from omnitriton.worker import Job, Port
 
 CELL = 32  # pixels along a token's side
 AREA, STEPS, GUIDANCE = 1024 * 1024, 50, 1.5
+LARGEST_CACHE = 2 * GIB  # about 40 pictures at once. The rest of a card is of more use to large pictures
 SLIMMEST = 4  # the processor's limit on a picture's proportions
 
 
 class GlmWriter(GeneratingWorker):
     def __init__(self, parts: Parts) -> None:
         family, settings = parts.family, parts.settings
-        config = parts.kind(WRITER).config_class.from_pretrained(family.checkpoint.folder / WRITER)
+        config = parts.config(WRITER)
         model = picture_model(open_weights(family.checkpoint, settings, WRITER), config)
+        cache = min(cards.cache_bytes("ar", settings), LARGEST_CACHE)
         settings = replace(settings, max_num_seqs=settings.max_num_seqs or 16)
-        super().__init__(Engine(model, settings, config.text_config.max_position_embeddings, CACHE))
+        super().__init__(Engine(model, settings, config.text_config.max_position_embeddings, cache))
         self._reader = _Reader(parts, config, self.engine.context)
 
     def open(self, port: Port, opening: Open) -> Job:

@@ -31,6 +31,9 @@ class Pipelines(DrawFamily):
     def held_by(self, stage: str) -> list[str]:
         return list(self.parts) if stage == "dit" else []
 
+    def stays(self, part: str) -> bool:
+        return not self.settings.enable_cpu_offload
+
     def ar(self) -> Worker:
         from omnitriton.families.pipelines.planning import Planner
 

@@ -19,6 +19,7 @@ from omnitriton.worker import Port
 
 PASSED_ON = ("guidance_scale", "true_cfg_scale", "negative_prompt", "strength")  # where a pipeline has the same name
 PYRAMID = "pyramid_num_inference_steps_list"
+DENOISERS = ("transformer", "transformer_2", "unet")
 USUAL_FRAMES = 121
 
 
@@ -27,7 +28,7 @@ def _first(owner: Any, *names: str) -> Any:
 
 
 def denoisers(pipeline: Any) -> list[Any]:
-    return [model for name in ("transformer", "transformer_2", "unet") if (model := getattr(pipeline, name, None))]
+    return [model for name in DENOISERS if (model := getattr(pipeline, name, None))]
 
 
 class Shapes:

@@ -15,15 +15,15 @@ from PIL import Image
 from tqdm import tqdm
 
 from omnitriton.engine.steps import Run
-from omnitriton.errors import RequestError
+from omnitriton.errors import RequestError, SetupError
 from omnitriton.families.arrays import to_array, to_tensor
-from omnitriton.families.drawing.denoising import DenoisingWorker, step_cache
+from omnitriton.families.drawing.denoising import DenoisingWorker, step_cache, step_cache_config
 from omnitriton.families.drawing.lane import PromptCache
 from omnitriton.families.drawing.parts import Parts
+from omnitriton.families.drawing.ranks import check_tokens
+from omnitriton.families.pipelines.models import Models
 from omnitriton.families.pipelines.planning import PASSED_ON, PYRAMID, Shapes, denoisers
 from omnitriton.families.pipelines.variants import Variants, argument, defaults
-from omnitriton.layers.joint_ops import JointOps
-from omnitriton.layers.projection import Projection, Workshop
 from omnitriton.messages import Array, Denoising, Rendering
 from omnitriton.parameters import DrawParameters
 
@@ -68,30 +68,27 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
     def __init__(self, parts: Parts, variants: Variants) -> None:
         super().__init__(parts)
         self._parts, self._variants, self._prompts = parts, variants, PromptCache[Any](2)
-        self._loaded = {name: parts.load(name) for name in parts.family.parts}
-        self._pipeline = pipeline = parts.pipeline(**self._loaded)
+        self._models = models = Models(parts, parts.family.parts)
+        self._loaded, self._shapes, self._ranks = models.loaded, Shapes(models.pipeline), models.lead()
+        self.pipeline = pipeline = models.pipeline
         self._lora: tuple[str | None, float | None] | None = None  # as the models are set
-        parts.add_loras(pipeline)
         if self.settings.vae_use_tiling:
             pipeline.vae.enable_tiling()
-        for model in denoisers(pipeline) if parts.wants_fp8() else ():
-            _quantise(model, Workshop(JointOps(), self.device.place, parts.home, fp8=True))
-        for part in self._loaded.values():
-            if isinstance(part, torch.nn.Module):
-                parts.settle(part)
-        if self.device.is_cuda:
-            torch.backends.cuda.enable_cudnn_sdp(True)  # lengths repeat here, step after step
         if self.caches_steps:
-            step_cache().enable_cache(pipeline, cache_config=step_cache().DBCacheConfig())
-        elif self.device.graphs and not self.settings.enable_cpu_offload:
+            depth = denoisers(pipeline)[0].config.get("num_layers", 16)
+            try:
+                step_cache().enable_cache(pipeline, cache_config=step_cache_config(depth))
+            except ValueError as error:
+                raise SetupError(f"cache_backend: cache-dit does not know {parts.family.pipeline}: {error}") from None
+        elif self.device.graphs and self.settings.ranks == 1 and not self.settings.enable_cpu_offload:
             self.compile()
 
     def compile(self) -> None:
         """Once, for shapes of any size. A request that would need compiling again runs uncompiled instead."""
-        for model in denoisers(self._pipeline):
+        for model in denoisers(self.pipeline):
             if model._repeated_blocks:
                 model.compile_repeated_blocks(dynamic=True)
-        shapes, kind = Shapes(self._pipeline), self._variants.kinds[0]
+        shapes, kind = self._shapes, self._variants.kinds[0]
         given = shapes.complete(DrawParameters(num_inference_steps=2, num_frames=2 * shapes.stride + 1), kind)
         blank = [to_array(torch.zeros(given.height or 1, given.width or 1, 3, dtype=torch.uint8))]
         [run] = self.make_runs(Denoising(given, "A picture", references=blank if "image" in defaults(kind) else []))
@@ -105,11 +102,13 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
         self.device.release_unused()
 
     def counters(self) -> dict[str, int]:
-        return super().counters() | {"prompt_cache_hits": self._prompts.hits}
+        return super().counters() | {"prompt_cache_hits": self._prompts.hits, "ranks": self.settings.ranks}
 
     def make_runs(self, opening: Denoising) -> list[PipelineRun]:
         given = opening.parameters
-        pixels = (given.width or 1) * (given.height or 1) * (given.num_frames or given.n)
+        area = (given.width or 1) * (given.height or 1)
+        check_tokens(area // self._shapes.multiple**2, self.settings)
+        pixels = area * (given.num_frames or given.n)
         return [PipelineRun(pixels // TOKEN_PIXELS + 1, given.num_inference_steps or 1, None, opening=opening)]
 
     def advance(self, batch: list[PipelineRun]) -> None:
@@ -139,11 +138,7 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
     def _set_lora(self, given: DrawParameters) -> None:
         if self.settings.lora_files and self._lora != (given.lora, given.lora_scale):
             self._lora = given.lora, given.lora_scale
-            if given.lora:
-                self._pipeline.enable_lora()
-                self._pipeline.set_adapters(given.lora, 1.0 if given.lora_scale is None else given.lora_scale)
-            else:
-                self._pipeline.disable_lora()
+            self._ranks.call("set_lora", *self._lora)
 
     def _work(self, run: PipelineRun) -> None:
         try:
@@ -167,6 +162,7 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
             loops = math.ceil((given.num_frames or 1) / ((chunk - 1) * pipeline.vae_scale_factor_temporal + 1))
         pipeline.progress_bar = lambda iterable=None, total=None: _StepBar(run, loops, iterable, total)
         pipeline.encode_prompt = self._remembering(pipeline.encode_prompt)
+        self._models.serve(pipeline)
         torch.manual_seed(given.seed)  # for a prompt enhancer, which draws before the first step
         # Helios draws the noise for its input on the device, which a CPU generator cannot do.
         place = self.device.place if chunk and (opening.references or opening.source) else "cpu"
@@ -204,12 +200,3 @@ def _arguments(kind: Any, opening: Denoising) -> dict[str, Any]:
 
 def _picture(array: Array) -> Image.Image:
     return Image.fromarray(to_tensor(array).numpy())
-
-
-def _quantise(model: Any, shop: Workshop) -> None:
-    """The attention and MLP layers of the repeated blocks. An adapter stays as it is, around its layer."""
-    for block in [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]:
-        for name, layer in list(block.named_modules()):
-            wanted = isinstance(layer, torch.nn.Linear) and not any(word in name for word in ("lora_", "norm", "mod"))
-            if wanted and layer.in_features % 16 == layer.out_features % 16 == 0:
-                block.set_submodule(name, Projection(shop, layer, large=True))

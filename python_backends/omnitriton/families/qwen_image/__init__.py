@@ -8,6 +8,7 @@ PLAIN, EDIT, EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImag
 
 class QwenImage(DrawFamily):
     name, pipelines = "qwen_image", (PLAIN, EDIT, EDIT_PLUS)
+    fp8_weights = r"transformer\..*(attn\.to_(q|k|v|out)|img_mlp)"
 
     @property
     def inputs(self) -> list[str]:

@@ -1,0 +1,53 @@
+"""A dit of several ranks, on CPUs through the real server, gives the picture of one."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+from omnitriton.client import OmnitritonError
+from support import servers
+from support.drawings import CASES, LocalStages, gap
+
+GUIDANCE, SEQUENCE = {"cfg_parallel_size": 2}, {"ulysses_degree": 2}
+
+
+@pytest.mark.parametrize(
+    ("name", "split"),
+    [
+        ("qwen_image", GUIDANCE),
+        pytest.param("qwen_image", SEQUENCE, marks=pytest.mark.slow),
+        pytest.param("glm_image", GUIDANCE | SEQUENCE, marks=pytest.mark.slow),
+        pytest.param("wan22", GUIDANCE | SEQUENCE, marks=pytest.mark.slow),
+        *(
+            pytest.param(name, GUIDANCE, marks=pytest.mark.slow)
+            for name in ("vace", "helios_pyramid", "hunyuan_video15")
+        ),
+    ],
+    ids=str,
+)
+def test_ranks_give_the_picture_of_one(tiny_drawing, tmp_path, name, split):
+    folder, first = tiny_drawing(name), CASES[name][0]
+    loras = f"ink={folder}/ink.safetensors"
+    cases, alone = (
+        [*CASES[name], first.given(guidance_scale=1), first.given(lora="ink")],
+        LocalStages(folder, loras=loras),
+    )
+    if "ulysses_degree" in split:  # an odd number of tokens
+        cases.append(first.given(width=96, height=96) if name == "glm_image" else first.given(width=48, height=48))
+    with servers.built(tmp_path, folder, loras=loras, stages=json.dumps({"dit": split})) as server:
+        with ThreadPoolExecutor() as pool:
+            made = [each for each, _ in pool.map(lambda case: case.served(server.client), cases)]
+        assert max(gap(ours, alone.draw(case)) for ours, case in zip(made, cases, strict=True)) <= 1
+        if split == SEQUENCE:
+            with pytest.raises(OmnitritonError, match="too small to divide among 2 ranks"):
+                first.given(width=16, height=16).served(server.client)
+        server.wait_until_idle()
+        processes = psutil.Process(server.process.pid).children(recursive=True)
+        others = [each for each in processes if "omnitriton.layers.ranks" in each.cmdline()]
+        assert len(others) + 1 == server.client.status()["stages"]["dit"]["ranks"] == 2 ** len(split)
+        others[0].kill()
+        with pytest.raises(OmnitritonError, match="dit"):
+            first.served(server.client)
+        assert not server.client.status()["healthy"]
