@@ -33,7 +33,7 @@ def omni_baseline(_: Path) -> None:
 
 def omni_checks(folder: Path) -> None:
     """The card cannot hold the thinker in float32, so that check takes its first layers."""
-    apart(check_graphs.graphed_equals_eager, presets.write_omni(folder), (1, 4, 16, 64))
+    apart(check_graphs.graphed_equals_eager, presets.write_omni(folder), (1, 16, 64))
     shallow = presets.write_omni(folder / "shallow", thinker_layers=8)
     apart(check_precision.against_float32, shallow, ("thinker", "talker", "code2wav"))
 

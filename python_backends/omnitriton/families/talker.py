@@ -20,6 +20,7 @@ from omnitriton.worker import Port
 
 # A talker now and then misses its stop. Usual speech takes 0.8 frames a letter; slow speech must still fit.
 BUDGET_FRAMES, BUDGET_PER_LETTER = 40, 2.5
+LONG_QUEUE = 24  # streams that wait for a place
 
 Codes = list[list[int]]
 M = TypeVar("M", bound=Model)
@@ -138,6 +139,8 @@ class Utterance(GeneratingJob):
     def _is_chunk(self, generation: Generation) -> bool:
         # While text is still coming, a busy thinker may be slow with it, so the listener needs more in hand.
         first = 1 if self._passage.ended else min(1 + (self.engine.running + 6) // 8, 4)
+        if len(self._jobs) - self.engine.running > LONG_QUEUE:  # in an overload, every later chunk may be late
+            first = 4
         stalled = not (self._passage.unread or self._passage.ended or generation.in_flight is not None)
         return self._playback.wants(len(self._unsent), first, stalled)
 
