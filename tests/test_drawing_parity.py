@@ -5,9 +5,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from omnitriton.engine.steps import StepScheduler
 from omnitriton.families.qwen_image import reading
 from support import servers
-from support.drawings import CASES, OTHER, LocalStages, gap
+from support.drawings import CASES, OTHER, PROMPT, LocalStages, gap, photo
 
 
 @pytest.fixture
@@ -23,26 +24,36 @@ def small_references(monkeypatch):
         monkeypatch.setattr(module, "calculate_dimensions", smaller)
 
 
+def asks(name):
+    """Every case; then the first with another prompt, and the last with other pictures."""
+    first, last = CASES[name][0], CASES[name][-1]
+    others = tuple(photo(*each.size, seed=9) for each in last.images)
+    return [
+        *((case, PROMPT) for case in CASES[name]),
+        (first, OTHER),
+        *[(last._replace(images=others), PROMPT)] * bool(others),
+    ]
+
+
 def check(folder, cases, made):
-    """`made` has each case's result, and then that of the first with another prompt."""
     for case, ours in zip(cases, made, strict=False):
         assert gap(ours, case.expected(folder)) <= 2
-    assert gap(made[0], made[-1]) > 20
+    assert gap(made[0], made[len(cases)]) > 20
+    assert not cases[-1].images or gap(made[len(cases) - 1], made[-1]) > 20
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_in_one_process(tiny_drawing, small_references, name):
-    stages, cases = LocalStages(tiny_drawing(name)), CASES[name]
-    traces = [*map(stages.start, cases), stages.start(cases[0], OTHER)]
-    check(tiny_drawing(name), cases, [*map(stages.finish, traces)])
+def test_in_one_process(tiny_drawing, small_references, monkeypatch, name):
+    monkeypatch.setattr(StepScheduler, "_rank", lambda _, run: run.done)  # so that they take turns at every step
+    stages = LocalStages(tiny_drawing(name))
+    check(tiny_drawing(name), CASES[name], [*map(stages.finish, stages.start_together(*asks(name)))])
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_through_the_server(tiny_drawing, tmp_path, name):
     with servers.built(tmp_path, tiny_drawing(name)) as server, ThreadPoolExecutor() as pool:
-        asked = [pool.submit(case.served, server.client) for case in CASES[name]]
-        asked.append(pool.submit(CASES[name][0].served, server.client, OTHER))
+        asked = [pool.submit(case.served, server.client, text) for case, text in asks(name)]
         made, progress = zip(*(each.result() for each in asked), strict=True)
         server.wait_until_idle()
     check(tiny_drawing(name), CASES[name], made)

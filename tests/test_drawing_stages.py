@@ -20,7 +20,7 @@ from omnitriton.families.drawing.latents import Autoencoder
 from omnitriton.families.qwen_image.reading import QwenReader
 from omnitriton.layers.device import Device
 from omnitriton.layers.plain import PlainOps
-from omnitriton.messages import Done, Failed, Files, Progress
+from omnitriton.messages import Failed, Files, Progress
 from omnitriton.settings import Settings
 from omnitriton.topology import FRONT
 from support.drawings import CASES, CLIP, GUIDED, OTHER, SMALL, Case, LocalStages, gap, stock
@@ -74,9 +74,7 @@ def test_running_out_of_memory_fails_that_request_alone(tiny_drawing, name):
     blocks = stages.dit.blocks.transformer_blocks if own else stages.dit.pipeline.transformer.blocks
     blocks[-1].register_forward_pre_hook(full)
     small = Case((SMALL if own else CLIP) | {"num_inference_steps": 8, "height": 64})
-    alone, traces = stages.draw(small), [stages.start(case) for case in (small, small.given(width=80))]
-    while not all(trace.bodies(Done, FRONT) for trace in traces):  # so that they begin in one batch
-        time.sleep(0 if stages.chain.hosts["ar"].turn() else 0.01)
+    alone, traces = stages.draw(small), stages.start_together([small], [small.given(width=80)])
     assert gap(stages.finish(traces[0]), alone) == 0
     turn_until(stages, lambda: traces[1].ended)
     assert "out of memory" in traces[1].bodies(Failed, FRONT)[0].message

@@ -126,6 +126,29 @@ def hunyuan_video15() -> Any:
     )
 
 
+def stable_diffusion() -> Any:
+    """Stands for the pipelines that the general family was not written for."""
+    text = transformers.CLIPTextConfig(**decoder(1, TEXT, 16, 2, 2, WORDS), bos_token_id=0, eos_token_id=1)
+    blocks = {"block_out_channels": (8, 8), "layers_per_block": 1, "norm_num_groups": 2}
+    return diffusers.StableDiffusionPipeline(
+        diffusers.AutoencoderKL(3, 3, ("DownEncoderBlock2D",) * 2, ("UpDecoderBlock2D",) * 2, **blocks),
+        transformers.CLIPTextModel(text),
+        _words(model_max_length=77),
+        diffusers.UNet2DConditionModel(
+            sample_size=32,
+            down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"),
+            up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
+            cross_attention_dim=TEXT,
+            attention_head_dim=2,
+            **blocks,
+        ),
+        diffusers.PNDMScheduler(skip_prk_steps=True, steps_offset=1),
+        safety_checker=None,
+        feature_extractor=None,
+        requires_safety_checker=False,
+    )
+
+
 PIPELINES: dict[str, Callable[[], Any]] = {
     "qwen_image": partial(qwen_image, tiny=True),
     "qwen_edit": partial(qwen_image, "QwenImageEditPipeline", tiny=True),
@@ -141,6 +164,7 @@ PIPELINES: dict[str, Callable[[], Any]] = {
     "helios": helios,
     "helios_pyramid": partial(helios, "HeliosPyramidPipeline", 3),
     "hunyuan_video15": hunyuan_video15,
+    "stable_diffusion": stable_diffusion,
 }
 
 
@@ -149,8 +173,16 @@ def make(name: str) -> Any:
     pipeline = PIPELINES[name]()
     models = torch.nn.ModuleList(part for part in pipeline.components.values() if isinstance(part, torch.nn.Module))
     fill_randomly(models.eval(), torch.float32, torch.device("cpu"))
-    for name, weight in models.named_parameters():
-        if name.endswith(("add_v_proj.weight", "norm_added_k.weight")):  # or a tiny DiT all but ignores its prompt
+    # Or a tiny DiT all but ignores its prompt, and its pictures.
+    if name in ("vace", "helios", "stable_diffusion"):
+        pipeline.vae.quant_conv.weight.data.chunk(2)[0].mul_(20)  # the latents' means
+    louder = (
+        "add_v_proj.weight",
+        "norm_added_k.weight",
+        *("to_v.weight", "norm_k.weight") * ("edit" in name or name == "vace"),
+    )
+    for path, weight in models.named_parameters():
+        if path.endswith(louder):
             weight.data *= 6
     pipeline.set_progress_bar_config(disable=True)
     return pipeline
@@ -160,7 +192,7 @@ def write(folder: Path, name: str) -> Path:
     """With a LoRA adapter for the DiT beside it, in ink.safetensors."""
     (pipeline := make(name)).save_pretrained(folder)
     adapter = {}
-    for path, layer in pipeline.transformer.named_modules():
+    for path, layer in getattr(pipeline, "transformer", torch.nn.Module()).named_modules():
         if isinstance(layer, torch.nn.Linear) and ("blocks." in path or path.startswith("layers.")):
             adapter[f"transformer.{path}.lora_A.weight"] = torch.randn(2, layer.in_features) / layer.in_features**0.5
             adapter[f"transformer.{path}.lora_B.weight"] = torch.randn(layer.out_features, 2) / 2

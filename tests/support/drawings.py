@@ -13,7 +13,7 @@ from PIL import Image
 
 from omnitriton import lines
 from omnitriton.backends import parsing
-from omnitriton.messages import Files
+from omnitriton.messages import Done, Files
 from omnitriton.settings import Settings
 from omnitriton.topology import FRONT, IMAGE_CHAIN
 from support.chains import inputs
@@ -105,6 +105,8 @@ class Case(NamedTuple):
             pipeline.vision_language_encoder.generation_config.top_k = given.pop("top_k")
         if name == "HeliosPyramidPipeline":
             given["pyramid_num_inference_steps_list"] = [given.pop("num_inference_steps") // 3] * 3
+        if "StableDiffusionImg2Img" in name:  # it takes the picture's size
+            del given["width"], given["height"]
         if self.images:
             several = any(word in name for word in ("Plus", "Glm", "VACE"))
             given["reference_images" if "VACE" in name else "image"] = list(self.images) if several else self.images[0]
@@ -165,6 +167,11 @@ CASES = {
     ],
     "helios_pyramid": [Case(CLIP | {"num_frames": 33, "height": 64, "num_inference_steps": 6})],
     "hunyuan_video15": [Case(CLIP)],
+    "stable_diffusion": [
+        Case(SMALL | {"n": 2}),
+        Case(SMALL | {"strength": 0.7}, (photo(),), kind="StableDiffusionImg2ImgPipeline"),
+        Case(SMALL, (photo(),), left_half(), kind="StableDiffusionInpaintPipeline"),
+    ],
 }
 
 
@@ -178,6 +185,13 @@ class LocalStages:
 
     def start(self, case, text=PROMPT):
         return self.chain.start(case.opening(text), "ar")[1]
+
+    def start_together(self, *asks):
+        """Each ask is a case and its text. The dit takes no step until it has them all."""
+        traces = [self.start(*ask) for ask in asks]
+        while not all(trace.ended or trace.bodies(Done, FRONT) for trace in traces):
+            time.sleep(0 if self.chain.hosts["ar"].turn() else 0.01)
+        return traces
 
     def finish(self, trace):
         while not trace.ended:

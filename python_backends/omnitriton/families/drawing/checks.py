@@ -3,6 +3,7 @@
 import math
 from collections.abc import Collection
 
+from msgspec.structs import replace
 from PIL import Image
 
 from omnitriton import media
@@ -48,6 +49,12 @@ def check_keys(parameters: DrawParameters, taken: Collection[str]) -> None:
         value = getattr(parameters, key)
         if key not in (*ALWAYS, *taken) and value not in (getattr(usual, key), *HARMLESS.get(key, ())):
             raise refuse(key, f"has no meaning for this model and input, which take {', '.join([*ALWAYS, *taken])}")
+
+
+def filled(given: DrawParameters, size: tuple[int, int], steps: int, **usual: float | None) -> DrawParameters:
+    """With a model's defaults in its gaps."""
+    usual |= {"width": size[0], "height": size[1], "num_inference_steps": steps}
+    return replace(given, **{key: value for key, value in usual.items() if getattr(given, key) is None})
 
 
 def check_limits(parameters: DrawParameters, settings: Settings, multiple: int = 1, shortest: int = 1) -> None:

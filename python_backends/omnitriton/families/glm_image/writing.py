@@ -124,14 +124,8 @@ class _Reader(LaneWorker):
 
     def _complete(self, given: DrawParameters, pictures: list[Image.Image]) -> DrawParameters:
         checks.check_keys(given, ("n", "guidance_scale", *checks.DRAWS))
-        width, height = checks.shaped_like(pictures[0], AREA) if pictures else (1024, 1024)
-        given = replace(
-            given,
-            width=given.width or width,
-            height=given.height or height,
-            num_inference_steps=given.num_inference_steps or STEPS,
-            guidance_scale=GUIDANCE if given.guidance_scale is None else given.guidance_scale,
-        )
+        size = checks.shaped_like(pictures[0], AREA) if pictures else (1024, 1024)
+        given = checks.filled(given, size, STEPS, guidance_scale=GUIDANCE)
         checks.check_limits(given, self.settings, CELL)
         return given
 

@@ -55,9 +55,8 @@ class Shapes:
         return checks.shaped_like(like, width * height, self.multiple) if like else (width, height)
 
     def complete(self, given: DrawParameters, kind: Any, like: Image.Image | None = None) -> DrawParameters:
-        usual, (width, height) = defaults(kind), self.size(like)
-        steps = given.num_inference_steps or usual.get("num_inference_steps") or sum(usual.get(PYRAMID, [50]))
-        given = replace(given, width=given.width or width, height=given.height or height, num_inference_steps=steps)
+        usual = defaults(kind)
+        given = checks.filled(given, self.size(like), usual.get("num_inference_steps") or sum(usual.get(PYRAMID, [50])))
         if "num_frames" not in usual:
             return given
         if given.seconds and given.num_frames:

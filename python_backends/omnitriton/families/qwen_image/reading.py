@@ -5,7 +5,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from msgspec.structs import replace
 from PIL import Image
 
 from omnitriton import media
@@ -66,16 +65,9 @@ class QwenReader(LaneWorker):
 
     def _complete(self, given: DrawParameters, pictures: list[Image.Image], redraws: bool) -> DrawParameters:
         checks.check_keys(given, ("n", "true_cfg_scale", "negative_prompt", *["strength"] * redraws))
-        width, height = checks.shaped_like(pictures[-1], AREA) if pictures else (1024, 1024)
-        usual = 1 if given.negative_prompt is None else GUIDANCE
-        given = replace(
-            given,
-            width=given.width or width,
-            height=given.height or height,
-            num_inference_steps=given.num_inference_steps or STEPS,
-            true_cfg_scale=usual if given.true_cfg_scale is None else given.true_cfg_scale,
-            strength=given.strength or (STRENGTH if redraws else None),
-        )
+        size = checks.shaped_like(pictures[-1], AREA) if pictures else (1024, 1024)
+        guidance = 1 if given.negative_prompt is None else GUIDANCE
+        given = checks.filled(given, size, STEPS, true_cfg_scale=guidance, strength=STRENGTH if redraws else None)
         checks.check_limits(given, self.settings, self._vae.scale * PATCH)
         return given
 
