@@ -2,6 +2,7 @@
 
 import http.server
 import json
+import os
 import subprocess
 import sys
 import threading
@@ -20,7 +21,7 @@ from omnitriton.gateway import fleet
 from support import files
 from support.chat_models import write_chat_model
 from support.gateway_fixtures import ENDLESS, Talk, data_url, gateway, unread
-from support.servers import built, wait_for
+from support.servers import ROOT, built, wait_for
 
 HI = [{"role": "user", "content": "Hi"}]
 ENDLESS_SPEECH = {"input": "Go on.", "response_format": "pcm", "sampling_parameters": {"talker": ENDLESS["talker"]}}
@@ -280,10 +281,12 @@ def test_metrics_count_what_a_client_saw(omni):
 @pytest.mark.timeout(1800)
 @pytest.mark.parametrize("medium", ["image", "video"])
 def test_schemathesis_finds_no_500(medium, tts_checkpoints, tiny_drawing, tmp_path):
+    from support.fuzz_hooks import GOOD
+
     small = {"max_image_pixels": 4096, "max_inference_steps": 3, "max_video_frames": 9, "data_dir": tmp_path}
     drawn = {"width": 64, "height": 64, "num_inference_steps": 2}
     line = [sys.executable, "-m", "schemathesis.cli", "run", "--checks", "not_a_server_error", "--seed", "1"]
-    line += ["--max-examples", "40", "--request-timeout", "120", "--suppress-health-check", "all"]
+    line += ["--max-examples", "150", "--request-timeout", "120", "--suppress-health-check", "all"]
     if medium == "image":
         models = [write_chat_model(tmp_path / "chat", "llama"), tts_checkpoints["base"], tiny_drawing("qwen_image")]
         small["default_sampling_parameters"] = json.dumps({"talker": {"max_tokens": 2}})
@@ -298,8 +301,8 @@ def test_schemathesis_finds_no_500(medium, tts_checkpoints, tiny_drawing, tmp_pa
         built(tmp_path / "models", *models, default_draw_parameters=json.dumps(drawn), **small) as server,
         gateway(server) as api,
     ):
-        result = subprocess.run([*line, f"{api.url}/openapi.json"], cwd=tmp_path, capture_output=True, text=True)
-        print(result.stdout)
+        hooked = os.environ | {"SCHEMATHESIS_HOOKS": "support.fuzz_hooks", "PYTHONPATH": str(ROOT / "tests")}
+        result = subprocess.run([*line, f"{api.url}/openapi.json"], cwd=tmp_path, env=hooked)
         assert (result.returncode, api.metric("responses_total", status="500")) == (0, 0)
-        for route in ("audio/speech", "images/generations") if medium == "image" else ("videos",):
-            assert api.metric("responses_total", route=f"/v1/{route}", status="200")
+        for route in [each for each in GOOD if ("videos" in each) == (medium == "video")]:
+            assert api.metric("responses_total", route=route, status="200") > 5, route

@@ -161,6 +161,7 @@ def test_transcriptions(cascade_api, spoken):
     assert "".join(each.delta for each in deltas) == done.text == verbose.text
     silence = files.wav(np.zeros(16_000, np.float32))
     assert (hear(silence).text, hear(silence, response_format="text")) == ("", "\n")
+    assert hear(base64.b64encode(silence), response_format="verbose_json").duration == 1
     for file, options, field in ((b"\xffjunk", {}, "file"), (silence, {"response_format": "srt"}, "response_format")):
         with pytest.raises(openai.BadRequestError) as refusal:
             hear(file, **options)

@@ -1,12 +1,14 @@
 """`/v1/audio/transcriptions`."""
 
 import asyncio
+import math
 from typing import Any, Literal
 
 from fastapi import Request, Response
 from fastapi.responses import PlainTextResponse
 
 from omnitriton import media
+from omnitriton.backends.fields import file_bytes
 from omnitriton.client import Chunk
 from omnitriton.gateway import forms, framing
 from omnitriton.gateway.errors import bad
@@ -44,8 +46,13 @@ async def transcribe(request: Request) -> Response:
         return PlainTextResponse(reply.text + "\n")
     if body.response_format == "json":
         return as_json(_result(reply))
-    milliseconds = len(await asyncio.to_thread(media.read_audio, Attachment("audio", body.file, "file"), 1000))
-    return as_json({"text": reply.text, "language": body.language or "", "duration": milliseconds / 1000})
+    duration = await asyncio.to_thread(_seconds, body.file)
+    return as_json({"text": reply.text, "language": body.language or "", "duration": duration})
+
+
+def _seconds(file: bytes) -> float:
+    """Of a file that Triton has taken, so its limit on length has been applied."""
+    return len(media.read_audio(Attachment("audio", file_bytes(file), "file", math.inf), 1000)) / 1000
 
 
 async def _events(chunks: Chunks) -> Pieces:
