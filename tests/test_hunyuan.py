@@ -202,7 +202,7 @@ def test_one_rank_draws_them_all_at_once(folder, settings):
 
 def test_a_preempted_edit_computes_its_picture_again(folder):
     """The cache holds both prompts, and not what they grow to."""
-    stages = LocalStages(folder, max_cache_tokens=448, enable_prefix_caching=False)
+    stages = LocalStages(folder, max_cache_tokens=464, enable_prefix_caching=False)
     traces = {name: stages.start(CASES[name].case, CASES[name].text) for name in ("thought", "edited")}
     ar = stages.chain.workers["ar"]
     stages.chain.turn()
@@ -314,7 +314,7 @@ def test_too_few_cards_are_told_how_many_it_takes(tmp_path, monkeypatch):
     monkeypatch.setattr(Device, "open", classmethod(pretend))
     monkeypatch.setattr(device, "cards", lambda: [85_000_000_000] * 8)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
-    with pytest.raises(SetupError, match=r"takes \d such cards"):
+    with pytest.raises(SetupError, match="takes 8 such cards"):
         cache("dit")
     four = {"tensor_parallel_size": 4}
     assert cache("ar", ar=four | {"devices": "0,1,2,3"}, dit=BY_EXPERT | four | {"devices": "4,5,6,7"}) > 1 << 30
