@@ -3,7 +3,8 @@
 import pytest
 
 from omnitriton.client import Client, OmnitritonError
-from omnitriton.topology import STAGES
+from omnitriton.topology import IMAGE_CHAIN, STAGES
+from support.drawings import SMALL
 from support.launches import launched
 from support.reference import assert_same_audio, greedy
 from support.servers import wait_for
@@ -44,3 +45,20 @@ def test_a_fault_in_mid_stream_gives_errors_failed_health_a_restart_and_good_spe
     serve.wait_for_health(200)
     with Client(serve.url) as client:
         assert_same_audio(client.chat("hi", **greedy(6, 5)).result().audio, before.audio, steps=1)
+
+
+def test_each_stage_that_draws_is_killed_in_turn(tiny_drawing, tmp_path):
+    with launched(tmp_path, tiny_drawing("qwen_image")) as serve:
+        before = serve.client.draw("a fox", **SMALL).result().images
+        for restarts, stage in enumerate(IMAGE_CHAIN.stages, 1):
+            chunks = iter(serve.client.draw("a fox", width=1024, height=1024, num_inference_steps=200))
+            next(chunks)
+            serve.models()[stage].kill()
+            print(f"\n{stage}: health failed after {serve.wait_for_health(503):.1f} s")
+            with pytest.raises(OmnitritonError, match=f"'{stage}"):
+                list(chunks)
+            wait_for(lambda: serve.log.read_text().count("Restarting in") == restarts)  # noqa: B023
+            serve.wait_for_health(200)
+            with Client(serve.url) as client:
+                assert client.draw("a fox", **SMALL).result().images == before
+    serve.assert_nothing_is_left()

@@ -1,3 +1,3 @@
-"""Models that hear, see and speak, served by Triton Inference Server. `omnitriton.client` is the public Python API."""
+"""Models that hear, see, speak and draw, on Triton Inference Server. README.md says what is public."""
 
 __version__ = "0.1.0"

@@ -10,7 +10,7 @@ from omnitriton.client import OmnitritonError
 from omnitriton.errors import SetupError
 
 app = typer.Typer(
-    help="Models that hear, see and speak, on Triton Inference Server.",
+    help="Models that hear, see, speak and draw, on Triton Inference Server.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
