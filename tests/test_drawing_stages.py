@@ -23,7 +23,7 @@ from omnitriton.layers.plain import PlainOps
 from omnitriton.messages import Failed, Files, Progress
 from omnitriton.settings import Settings
 from omnitriton.topology import FRONT
-from support.drawings import CASES, CLIP, GUIDED, OTHER, SMALL, Case, LocalStages, gap, stock
+from support.drawings import CASES, CLIP, GUIDED, OTHER, SMALL, Case, LocalStages, gap, photo, stock
 from tools import draw_presets
 
 OWN_AND_GENERAL = pytest.mark.parametrize("name", ["qwen_image", "wan21"])
@@ -178,6 +178,16 @@ def test_glm_samples_by_its_seed_alone(tiny_drawing):
     traces = [stages.start(case) for case in (sampled, greedy, sampled.given(width=64))]
     together, argmax, _ = map(stages.finish, traces)
     assert gap(together, stages.draw(sampled)) <= 1 and gap(together, argmax) > 20
+
+
+@pytest.mark.parametrize(
+    ("name", "count", "message"),
+    [("wan22_ti2v", 2, "takes 1 at most"), ("wan21_i2v", 2, "takes 1 at most"), ("wan21_i2v", 0, "send one")],
+)
+def test_pictures_that_the_weights_cannot_use_are_refused(tiny_drawing, name, count, message):
+    stages = LocalStages(tiny_drawing(name))
+    [trace] = stages.start_together([Case(CLIP, (photo(),) * count)])
+    assert message in trace.bodies(Failed, FRONT)[0].message
 
 
 @pytest.mark.parametrize(

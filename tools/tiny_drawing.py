@@ -37,6 +37,19 @@ def wan21(**shape: int) -> Any:
     return diffusers.WanPipeline(transformer=diffusers.WanTransformer3DModel(**WAN | shape), **_wan_parts())
 
 
+def wan21_i2v() -> Any:
+    """It also sees its first frame through CLIP."""
+    eyes = transformers.CLIPVisionConfig(
+        hidden_size=8, intermediate_size=8, num_hidden_layers=2, num_attention_heads=1, image_size=32, patch_size=16
+    )
+    return diffusers.WanImageToVideoPipeline(
+        transformer=diffusers.WanTransformer3DModel(in_channels=36, image_dim=8, added_kv_proj_dim=32, **WAN),
+        image_encoder=transformers.CLIPVisionModel(eyes),
+        image_processor=transformers.CLIPImageProcessor(size=32, crop_size=32),
+        **_wan_parts(),
+    )
+
+
 def wan22() -> Any:
     """Two experts, of which the second takes the later steps."""
     experts = {name: diffusers.WanTransformer3DModel(**WAN) for name in ("transformer", "transformer_2")}
@@ -156,6 +169,7 @@ PIPELINES: dict[str, Callable[[], Any]] = {
     "glm_image": partial(glm_image, tiny=True),
     "ernie_image": ernie_image,
     "wan21": wan21,
+    "wan21_i2v": wan21_i2v,
     "wan22": wan22,
     "wan22_ti2v": wan22_ti2v,
     "vace": vace,
@@ -182,7 +196,7 @@ def make(name: str) -> Any:
         *("to_v.weight", "norm_k.weight") * ("edit" in name or name == "vace"),
     )
     for path, weight in models.named_parameters():
-        if path.endswith(louder):
+        if path.endswith(louder) and name != "wan21_i2v":  # there they are the picture's, and would drown the prompt
             weight.data *= 6
     pipeline.set_progress_bar_config(disable=True)
     return pipeline

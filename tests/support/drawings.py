@@ -156,6 +156,7 @@ CASES = {
     "glm_image": [Case(GREEDY | {"n": 2}), Case(GREEDY | {"guidance_scale": 3}, (photo(96, 64), photo(96, 64, 1)))],
     "ernie_image": [Case(SMALL | {"n": 2, "negative_prompt": "fog", "guidance_scale": 3})],
     "wan21": [Case(CLIP | {"negative_prompt": "fog"})],
+    "wan21_i2v": [Case(CLIP, (photo(),))],
     "wan22": [Case(CLIP)],
     "wan22_ti2v": [Case(CLIP), Case(CLIP, (photo(),), kind="WanImageToVideoPipeline")],
     "vace": [Case(CLIP), Case(CLIP, (photo(32, 48),), left_half(), tuple(photo(seed=at) for at in range(9)))],

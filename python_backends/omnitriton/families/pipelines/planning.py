@@ -87,8 +87,7 @@ class Planner(LaneWorker):
         kind = self._variants.choose(image=opening.images, video=opening.video, mask=opening.mask)
         usual, given = defaults(kind), opening.parameters
         self._check_keys(given, usual)
-        most = checks.MOST_PICTURES if argument(kind, "image") == "reference_images" else 1 + ("last_image" in usual)
-        pictures = checks.read_pictures(opening.images, most)
+        pictures = checks.read_pictures(opening.images, self._most_pictures(kind))
         like = pictures[0] if pictures and argument(kind, "image") == "image" else None
         if opening.video and not given.width:
             like = Image.fromarray(media.read_video(opening.video).frames[0])
@@ -106,6 +105,16 @@ class Planner(LaneWorker):
         pictures = [ImageOps.fit(each, size) if opening.medium == "image" else _bounded(each) for each in pictures]
         port.forward(Denoising(given, opening.text, references=[*map(_array, pictures)], source=source, mask=mask))
         self._finish(port, opening.text, usual)
+
+    def _most_pictures(self, kind: Any) -> int:
+        if argument(kind, "image") == "reference_images":
+            return checks.MOST_PICTURES
+        # Wan's pipeline has the argument for a last frame even with weights that would ignore it, or fail on it.
+        dit = denoisers(self._pipeline)[0].config
+        unable = self._pipeline.config.get("expand_timesteps") or (
+            dit.get("image_dim") and not dit.get("pos_embed_seq_len")
+        )
+        return 1 + ("last_image" in defaults(kind) and not unable)
 
     def _check_keys(self, given: DrawParameters, usual: dict[str, Any]) -> None:
         taken = [key for key in PASSED_ON if key in usual] + ["guidance_scale"] * hasattr(self._pipeline, "guider")
