@@ -47,7 +47,8 @@ def _family_of(checkpoint: Checkpoint) -> type[Family]:
     except SetupError as error:
         cause = str(error)
     known = ", ".join(kind for family in families for kind in family.model_types)
-    raise SetupError(f"{cause}; the supported ones are {known}")
+    drawing = "for pictures and video, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    raise SetupError(f"{cause}; the supported ones are {known}; and {drawing}")
 
 
 def _installed() -> list[type[Family]]:
