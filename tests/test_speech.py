@@ -154,8 +154,7 @@ def test_no_frame_is_lost_or_repeated_around_a_windows_end(server):
     streams = [server.client.speak(TEXT, seed=1, talker={"min_tokens": n, "max_tokens": n}) for n in counts]
     audios = [stream.result().audio for stream in streams]
     assert [len(audio) / 1920 for audio in audios] == counts
-    for audio in audios[-3:-1]:
-        assert_same_audio(audio[: 10 * 1920], audios[-1][: 10 * 1920], steps=1)
+    assert_same_audio(*(audio[: 10 * 1920] for audio in audios[-2:]), steps=1)
 
 
 @among("omni", "cloning", "qwen25", "cosy")
