@@ -22,8 +22,8 @@ def wheel(folder):
 
 
 def git(_):
-    """What is committed."""
-    return f"omnitriton[all] @ git+{ROOT.as_uri()}"
+    """What is committed. The pip that comes with Python 3.11 refuses a URL that has no host."""
+    return f"omnitriton[all] @ git+file://localhost{ROOT}"
 
 
 def is_up(url):
