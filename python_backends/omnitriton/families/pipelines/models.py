@@ -29,7 +29,8 @@ class Models:
     def __init__(self, parts: Parts, names: Iterable[str]) -> None:
         self._parts, self._settings = parts, parts.settings
         self.loaded = {name: parts.load(name) for name in names}
-        self.pipeline = parts.pipeline(**self.loaded)
+        # Some pipelines cannot be made without their VAE's config.
+        self.pipeline = parts.pipeline(**{"vae": self.loaded.get("vae") or parts.outline("vae")} | self.loaded)
         self._dits = {name: self.loaded[name] for name in DENOISERS if name in self.loaded}
         self._forwards: dict[str, Any] = {}  # with several ranks, the DiTs' own
         self._thread = threading.local()
