@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from diffusers import ContextParallelConfig, ParallelConfig
 from diffusers.hooks.context_parallel import apply_context_parallel
+from diffusers.models._modeling_parallel import ContextParallelOutput, gather_size_by_comm
 from torch.distributed.device_mesh import init_device_mesh
 
 from omnitriton.errors import SetupError
@@ -124,7 +125,22 @@ def _divide_sequences(model: Any, config: Any) -> None:
     for module in model.modules():
         if hasattr(getattr(module, "processor", None), "_parallel_config"):
             module.processor._parallel_config = config
-    apply_context_parallel(model, config.context_parallel_config, model._cp_plan)
+    split = config.context_parallel_config
+    gathers = {path: step for path, step in model._cp_plan.items() if isinstance(step, ContextParallelOutput)}
+    apply_context_parallel(model, split, {path: step for path, step in model._cp_plan.items() if path not in gathers})
+    for path, step in gathers.items():
+        model.get_submodule(path).register_forward_hook(
+            partial(_gather, split._ulysses_mesh.get_group(), step.gather_dim)
+        )
+
+
+def _gather(group: Any, axis: int, _module: Any, _args: Any, own: torch.Tensor) -> torch.Tensor:
+    """Joins the ranks' rows. diffusers does it with an all-gather, which on Gloo takes only equal parts."""
+    rows = own.movedim(axis, 0)
+    sizes = gather_size_by_comm(len(rows), group)
+    whole = rows.new_empty(sum(sizes), *rows.shape[1:])
+    dist.all_to_all_single(whole, torch.cat([rows] * len(sizes)).contiguous(), sizes, [len(rows)] * len(sizes), group)
+    return whole.movedim(0, axis).contiguous()
 
 
 def _quantise(model: Any, shop: Workshop) -> None:
