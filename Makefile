@@ -29,7 +29,7 @@ demo: install
 	$(BIN)/python -m tools.demo
 
 test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
-	$(BIN)/pytest -q
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-slow: install .venv/qwen-tts/installed
 	$(BIN)/pytest -q -m slow

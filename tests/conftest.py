@@ -1,6 +1,7 @@
 """Servers are slow to start, so tests share these."""
 
 import os
+import re
 
 import pytest
 import torch
@@ -14,6 +15,18 @@ from support.reference import Reference
 from tools import tiny_omni
 
 pytest_plugins = ["support.drawing_fixtures", "support.flow_fixtures", "support.gateway_fixtures"]
+
+# `make test` runs two lanes at once. These modules need none of the shared speech servers, and the rest do.
+SECOND_LANE = re.compile(
+    r"test_(\w*drawing\w*|\w*kernels|checkpoints|deploy|engine|families|hunyuan|launch|media|passages|properties|ranks"
+    r"|sampling|scheduler|steps|text|transport)"
+)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("second" if SECOND_LANE.fullmatch(item.path.stem) else "first"))
 
 
 @pytest.fixture(scope="session")

@@ -27,6 +27,7 @@ from omnitriton.topology import Chain, replica_name
 logger = logging.getLogger(__name__)
 
 WATCH_EVERY = 0.1  # seconds between looks at the stages' heartbeats, and at each of a few calls
+IDLE_WAIT = 0.5  # the same while there is no call
 LOOK_EVERY, SLOWEST_ROUND = 0.005, 0.5  # seconds: asking whether a call was cancelled is a blocking round trip
 LOOKING = 0.1  # the share of a busy thread's time that may go to that
 UNSAFE = re.compile(r"[^\w.:-]", re.ASCII)
@@ -128,7 +129,7 @@ class Front:
                 self._deliver(stream, stage, body)
             return
         try:
-            task = self._tasks.get(timeout=self._look_at - now)
+            task = self._tasks.get(timeout=self._look_at - now if self._calls else IDLE_WAIT)
         except queue.Empty:
             return
         task()
