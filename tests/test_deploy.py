@@ -4,12 +4,14 @@ import json
 
 import pytest
 
+from omnitriton.backends import parsing
 from omnitriton.engine import memory
 from omnitriton.engine.memory import GIB, Need
 from omnitriton.errors import SetupError
 from omnitriton.launch import placement
 from omnitriton.launch.choosing import resolve
 from omnitriton.launch.deploy import Deploy
+from omnitriton.settings import Settings
 from tools import presets
 
 THEIRS = """\
@@ -169,3 +171,10 @@ def test_several_cards_get_replicas_or_stages_or_shares(cards, thinker, talker):
 def test_a_model_that_is_too_large_says_how_many_cards_it_takes():
     with pytest.raises(SetupError, match="takes 4 such cards"):
         memory.cache_bytes("thinker", OMNI, 24 * GIB)
+
+
+def test_a_requests_length_replaces_the_operators_default_in_any_form():
+    operator = Settings(default_draw_parameters='{"num_frames": 33, "fps": 8}')
+    inputs = parsing.Inputs({"text_input": [b"a fox"]}, operator, '{"seconds": 2}')
+    parameters = parsing.drawing(inputs, "video").parameters
+    assert (parameters.num_frames, parameters.seconds, parameters.fps) == (None, 2, 8)

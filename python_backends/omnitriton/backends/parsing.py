@@ -83,7 +83,7 @@ class Inputs:
 def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     """A request that gives any length gives them all, so that no default can contradict it."""
     given = {key: value for key, value in given.items() if value is not None}
-    unused = LENGTH_KEYS if given.keys() & LENGTH_KEYS else ()
+    unused = [key for keys in (LENGTH_KEYS, ("num_frames", "seconds")) if given.keys() & keys for key in keys]
     merged = {key: value for key, value in defaults.items() if key not in unused} | given
     nested = [key for key in ("talker", "predictor") if key in defaults and isinstance(given.get(key), dict)]
     return merged | {key: _over(given[key], defaults[key]) for key in nested}
