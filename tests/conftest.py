@@ -21,10 +21,14 @@ SECOND_LANE = re.compile(
     r"test_(\w*drawing\w*|\w*kernels|checkpoints|deploy|engine|families|hunyuan|launch|media|passages|properties|ranks"
     r"|sampling|scheduler|steps|text|transport)"
 )
+# Shared servers stay up to the end of their lane. To bound memory, modules with servers of their own go before them.
+EARLY = re.compile(r"test_(batch|hunyuan|launch|serve|tts_parity)")
+LATE = re.compile(r"test_(\w*drawing\w*|cosyvoice3|qwen2_5_omni|speech|voices)")
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
+    items.sort(key=lambda item: bool(LATE.fullmatch(item.path.stem)) - bool(EARLY.fullmatch(item.path.stem)))
     for item in items:
         item.add_marker(pytest.mark.xdist_group("second" if SECOND_LANE.fullmatch(item.path.stem) else "first"))
 

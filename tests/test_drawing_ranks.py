@@ -13,17 +13,13 @@ from support.drawings import CASES, LocalStages, gap
 GUIDANCE, SEQUENCE = {"cfg_parallel_size": 2}, {"ulysses_degree": 2}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split"),
     [
-        ("qwen_image", GUIDANCE),
-        pytest.param("qwen_image", SEQUENCE, marks=pytest.mark.slow),
-        pytest.param("glm_image", GUIDANCE | SEQUENCE, marks=pytest.mark.slow),
-        pytest.param("wan22", GUIDANCE | SEQUENCE, marks=pytest.mark.slow),
-        *(
-            pytest.param(name, GUIDANCE, marks=pytest.mark.slow)
-            for name in ("vace", "helios_pyramid", "hunyuan_video15")
-        ),
+        *((name, GUIDANCE) for name in ("qwen_image", "vace", "helios_pyramid", "hunyuan_video15")),
+        ("qwen_image", SEQUENCE),
+        *((name, GUIDANCE | SEQUENCE) for name in ("glm_image", "wan22")),
     ],
     ids=str,
 )

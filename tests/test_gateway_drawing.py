@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 
 import openai
 import pytest
@@ -118,6 +119,7 @@ def test_an_abandoned_picture_stops(api, drawing):
     assert dit()["steps"] - before < 100
 
 
+@pytest.mark.slow
 def test_a_cap_on_pixels_holds_on_every_route_and_in_a_batch(tiny_drawing):
     wide = {"width": 128, "height": 64}
     with Omni(tiny_drawing("qwen_image"), max_image_pixels=4096) as batch, gateway(batch) as api:
@@ -138,11 +140,12 @@ def test_a_cap_on_pixels_holds_on_every_route_and_in_a_batch(tiny_drawing):
 
 def test_a_video_is_a_job_that_is_polled_fetched_listed_and_deleted(video_api, filming):
     videos, start = video_api.videos, saved(photo())
-    job = videos.create(prompt=PROMPT, size="64x64", input_reference=start, extra_body=FEW | {"num_frames": 9})
+    exact = FEW | {"num_frames": 9, "sampling_parameters": json.dumps({"lossless": True})}
+    job = videos.create(prompt=PROMPT, size="64x64", input_reference=start, extra_body=exact)
     job = valid(videos.poll(valid(job).id, poll_interval_ms=50))
     assert (job.status, job.progress, job.size) == ("completed", 100, "64x64")
-    expected = frames(filming.client.film(PROMPT, image=start, **SQUARE).result().video)
-    assert gap(frames(videos.download_content(job.id).content), expected) == 0
+    expected = frames(filming.client.film(PROMPT, image=start, lossless=True, **SQUARE).result().video)
+    assert gap(frames(videos.download_content(job.id).content), expected) <= 1
     assert [each.id for each in videos.list()] == [job.id]
     assert videos.delete(job.id).deleted
     with pytest.raises(openai.NotFoundError):

@@ -232,7 +232,8 @@ def test_a_name_stands_for_its_addresses_and_one_that_goes_finishes_its_streams(
             monkeypatch.setattr(fleet, "_resolve", resolve)
             wait_for(lambda: api.metric("server_up", server=cloning.url))
             assert api.speak(ref_audio=data_url(files.wav(files.chirp(2))), max_new_tokens=1)
-            assert (len(next(reply.iter_bytes(100_000))), api.metric("open_streams", server=omni.url)) == (100_000, 1)
+            pieces = reply.iter_bytes(100_000)  # dropping it would hang up
+            assert (len(next(pieces)), api.metric("open_streams", server=omni.url)) == (100_000, 1)
         wait_for(lambda: omni.url not in api.http.get("/metrics").text)
         addresses = []
         wait_for(lambda: api.http.get("/health").status_code == 503)

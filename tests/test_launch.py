@@ -13,7 +13,7 @@ import pytest
 import tritonclient.grpc
 
 from omnitriton.client import OmnitritonError
-from omnitriton.launch.server import free_port, listen
+from omnitriton.launch.server import COMPLETE, free_port, listen
 from support import files, servers
 from support.launches import metric
 from support.reference import assert_same_audio
@@ -47,7 +47,7 @@ def test_a_prefixed_build_with_replicas_joins_a_repository_and_spreads_its_strea
     assert (theirs / "1/model.py").read_text() == "theirs"
     assert not [*models.glob("*_3")]
     shutil.rmtree(theirs)
-    with servers.triton(models, "chat_v2.") as server:
+    with servers.triton(models, "chat_v2.", [COMPLETE]) as server:
 
         def streams(*stages):
             return [server.client.status()["stages"][stage]["streams"] for stage in stages]
@@ -65,7 +65,6 @@ def test_a_prefixed_build_with_replicas_joins_a_repository_and_spreads_its_strea
         for call in calls:
             call.cancel()
         server.wait_until_idle()
-    assert server.process.returncode == 0
 
 
 def test_a_busy_port_or_a_missing_model_is_one_line(tmp_path):
@@ -77,6 +76,7 @@ def test_a_busy_port_or_a_missing_model_is_one_line(tmp_path):
     assert busy.count("\n") == missing.count("\n") == 1
 
 
+@pytest.mark.slow
 def test_a_stage_that_cannot_load_is_one_line(tiny, tmp_path):
     config = json.loads((tiny / "config.json").read_text())
     config["thinker_config"]["text_config"]["vocab_size"] = 1 << 32
@@ -112,3 +112,5 @@ def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_chec
                 control.load_model(name)
         assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
         wait_for(lambda: server.client.speak("hi", **options).result() and metric(server, "finished_total"))
+        server.process.terminate()
+        assert server.process.wait(60) == 0

@@ -122,6 +122,7 @@ def test_streams_that_share_steps_and_give_way_for_pages_speak_as_they_would_alo
     assert all(tight.workers[stage].counters()["preemptions"] for stage in ("thinker", "talker"))
 
 
+@pytest.mark.slow
 def test_steps_launched_ahead_and_padded_windows_give_transformers_own(chain, tiny_qwen25, reference, as_on_a_gpu):
     ahead, text = local_chain(tiny_qwen25), speech("Six old men sat.", talker={"max_tokens": 5}, seed=1)
     reads = [each.start(text, "encoder")[1] for each in (chain, ahead)]

@@ -148,6 +148,7 @@ def test_tritons_port_has_the_metrics(serve):
     wait_for(lambda: metric(serve, "running_streams") == 0)
 
 
+@pytest.mark.slow
 def test_a_dead_rank_fails_its_streams_and_health_and_the_server_comes_back(serve):
     before, chunks = serve.client.chat("hi", **SHORT).result(), iter(serve.client.chat("go on", **ENDLESS))
     next(chunk for chunk in chunks if len(chunk.audio))

@@ -90,6 +90,7 @@ def triton(models, prefix="", flags=()):
             wait_for(lambda: server.process.poll() is not None or _answers(running.client), seconds=400)
             assert server.process.poll() is None, "tritonserver stopped"
             yield running
+        server.kill()  # an orderly stop can take 10 s
 
 
 @contextmanager
