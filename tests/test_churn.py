@@ -2,7 +2,9 @@
 
 import asyncio
 import random
+import re
 from collections import Counter
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -95,6 +97,12 @@ def test_churn_leaves_no_hang_no_wrong_result_and_no_state(omni):
     omni.wait_until_idle()
 
 
+def own_megabytes(process):
+    """Without mapped files, which come and go with the machine's other work."""
+    status = Path(f"/proc/{process.pid}/status").read_text()
+    return sum(map(int, re.findall(r"Rss(?:Anon|Shmem):\s+(\d+)", status))) >> 10
+
+
 @pytest.mark.soak
 @pytest.mark.timeout(7200)
 def test_twenty_thousand_mixed_requests_leave_memory_flat(tiny, tmp_path):
@@ -105,7 +113,7 @@ def test_twenty_thousand_mixed_requests_leave_memory_flat(tiny, tmp_path):
         for _ in range(10):
             assert asyncio.run(churn.run(2000, ways)) == Counter(ways * 200)
             server.wait_until_idle()
-            sizes.append({name: process.memory_full_info().pss >> 20 for name, process in processes.items()})
+            sizes.append({name: own_megabytes(process) for name, process in processes.items()})
             grown = {name: size - sizes[0][name] for name, size in sizes[-1].items() if size != sizes[0][name]}
             print(f"{2000 * len(sizes)} requests: {sum(sizes[-1].values())} MB; since the first tenth {grown}")
         assert "Restarting" not in server.log.read_text()
