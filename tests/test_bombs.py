@@ -6,13 +6,12 @@ import zlib
 
 import av
 import numpy as np
-import psutil
 import pytest
 import soundfile
 
 from omnitriton.client import Client, OmnitritonError
 from support import files
-from support.launches import memory_capped, processes
+from support.launches import memory_capped
 
 
 def huge_picture():
@@ -47,6 +46,6 @@ def huge_video():
     ],
 )
 def test_a_bomb_is_refused_by_its_limit(omni, field, make, error):
-    capped = memory_capped(processes(psutil.Process(omni.process.pid)))
+    capped = memory_capped(omni)
     with capped, Client(omni.url, timeout=60) as client, pytest.raises(OmnitritonError, match=f"{field}: .*{error}"):
         client.chat(**{field: make()}).result()

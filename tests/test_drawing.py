@@ -17,6 +17,7 @@ from PIL import Image
 from omnitriton.client import OmnitritonError
 from support import servers
 from support.drawings import CASES, GUIDED, OTHER, PROMPT, SMALL, SQUARE, Case, frames, gap, photo, pixels, saved
+from support.launches import memory_capped
 
 LONG = {"width": 256, "height": 256, "num_inference_steps": 200}
 
@@ -99,7 +100,7 @@ def test_photos_as_people_have_them(drawing):
 BAD = [
     ({"width": 50}, "width: must be a multiple of 16 from 16 to 8192, such as 48, not 50"),
     ({"width": 16, "height": 16384}, "height: must be .* to 8192"),
-    ({"width": 4096, "height": 2048}, "8388608 pixels, and the limit is 4194304"),
+    ({"width": 2064, "height": 2048}, "4227072 pixels, and the limit is 4194304"),
     ({"height": None}, "give both width and height"),
     ({"height": 0}, "height"),
     ({"num_inference_steps": 201}, "the limit is 200"),
@@ -121,7 +122,7 @@ BAD = [
 @pytest.mark.parametrize(("given", "message"), BAD, ids=[message for _, message in BAD])
 def test_bad_input_is_refused_before_any_denoising(drawing, given, message):
     before = dit(drawing)["steps"]
-    with pytest.raises(OmnitritonError, match=message):
+    with memory_capped(drawing), pytest.raises(OmnitritonError, match=message):
         drawing.client.draw(PROMPT, **SMALL | given).result()
     assert dit(drawing)["steps"] == before
 
@@ -172,7 +173,7 @@ def test_seconds_become_frames(filming):
 )
 def test_bad_videos_are_refused_before_any_denoising(filming, given, message):
     before = dit(filming)["steps"]
-    with pytest.raises(OmnitritonError, match=message):
+    with memory_capped(filming), pytest.raises(OmnitritonError, match=message):
         filming.client.film(PROMPT, **SQUARE | given).result()
     assert dit(filming)["steps"] == before
 

@@ -15,7 +15,7 @@ import tritonclient.grpc
 from omnitriton.client import OmnitritonError
 from omnitriton.launch.server import COMPLETE, free_port, listen
 from support import files, servers
-from support.launches import metric
+from support.launches import memory_capped, metric
 from support.reference import assert_same_audio
 from support.servers import OMNITRITON, wait_for
 
@@ -60,7 +60,10 @@ def test_a_prefixed_build_with_replicas_joins_a_repository_and_spreads_its_strea
         assert streams("talker", "talker_2", "code2wav") == [1, 1, 2]
         calls.append(server.client.speak("the talkers are full"))
         wait_for(lambda: sum(streams("talker", "talker_2")) == 3)
-        with pytest.raises(OmnitritonError, match=r"busy with 1 streams waiting \(max_waiting_streams\)"):
+        with (
+            memory_capped(server),
+            pytest.raises(OmnitritonError, match=r"busy with 1 streams waiting \(max_waiting_streams\)"),
+        ):
             server.client.speak("and so is the queue").result()
         for call in calls:
             call.cancel()

@@ -99,7 +99,7 @@ def frames(count):
     ],
 )
 def test_a_limit_admits_its_value_and_refuses_the_next(serve, request_of, limit, error):
-    with memory_capped(serve.models()), Client(serve.url, timeout=120) as client:
+    with memory_capped(serve), Client(serve.url, timeout=120) as client:
         assert client.chat(**request_of(limit), **BRIEF).result().num_output_tokens == 1
         with pytest.raises(OmnitritonError, match=error):
             client.chat(**request_of(limit + 1), **BRIEF).result()
@@ -107,7 +107,7 @@ def test_a_limit_admits_its_value_and_refuses_the_next(serve, request_of, limit,
 
 def test_the_limits_on_speech_hold_whole_and_live(serve):
     brief, endless = {"talker": {"max_tokens": 1}}, {"talker": {"ignore_eos": True}}
-    with memory_capped(serve.models()), Client(serve.url, timeout=120) as client:
+    with memory_capped(serve), Client(serve.url, timeout=120) as client:
         assert len(client.speak("a " * 300, **brief).result().audio)
         for call in (partial(client.speak, "a " * 300 + "a"), partial(client.speak_live, ["a " * 300, "a"])):
             with pytest.raises(OmnitritonError, match=r"601 characters.*max_speech_characters"):
@@ -172,7 +172,7 @@ def test_sigterm_finishes_sixteen_streams_and_leaves_nothing_behind(serve):
         direct = [pool.submit(client.speak("hi", talker=talker).result) for _ in range(12)]
         over_http = [pool.submit(lambda: urllib.request.urlopen(post).read()) for _ in range(4)]
         wait_for(lambda: client.status()["stages"]["talker"]["streams"] == 16)
-        with pytest.raises(OmnitritonError, match=r"busy with 16 streams \(max_streams\)"):
+        with memory_capped(serve), pytest.raises(OmnitritonError, match=r"busy with 16 streams \(max_streams\)"):
             client.speak("me too").result()
         serve.process.terminate()
         wait_for(lambda: "Finishing the open streams" in serve.log.read_text())

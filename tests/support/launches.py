@@ -77,8 +77,9 @@ def metric(server, name, **labels):
 
 
 @contextmanager
-def memory_capped(models, room=1 << 30):
+def memory_capped(server, room=1 << 30):
     """No model's process can take more than this beyond what it has."""
+    models = server.models() if isinstance(server, Launch) else processes(server.process)
     before = {process: process.rlimit(psutil.RLIMIT_DATA) for process in models.values()}
     for process, (_, hard) in before.items():
         process.rlimit(psutil.RLIMIT_DATA, (process.memory_info().data + room, hard))
