@@ -3,6 +3,7 @@
 import asyncio
 import random
 import re
+import time
 from collections import Counter
 from pathlib import Path
 
@@ -10,6 +11,7 @@ import httpx
 import numpy as np
 import pytest
 
+from omnitriton.backends.host import TIDY_AFTER
 from omnitriton.client import AsyncClient, OmnitritonError
 from support import files
 from support.launches import launched
@@ -113,6 +115,7 @@ def test_twenty_thousand_mixed_requests_leave_memory_flat(tiny, tmp_path):
         for _ in range(10):
             assert asyncio.run(churn.run(2000, ways)) == Counter(ways * 200)
             server.wait_until_idle()
+            time.sleep(TIDY_AFTER + 1)
             sizes.append({name: own_megabytes(process) for name, process in processes.items()})
             grown = {name: size - sizes[0][name] for name, size in sizes[-1].items() if size != sizes[0][name]}
             print(f"{2000 * len(sizes)} requests: {sum(sizes[-1].values())} MB; since the first tenth {grown}")

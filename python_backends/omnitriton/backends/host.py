@@ -1,5 +1,6 @@
 """The engine thread of a stage: it owns the streams, and hands their messages to the family's worker."""
 
+import ctypes
 import logging
 import queue
 import time
@@ -16,6 +17,8 @@ from omnitriton.topology import FRONT, neighbours
 from omnitriton.worker import Job, Port, Worker
 
 logger = logging.getLogger(__name__)
+
+TIDY_AFTER = 2.0  # seconds with no stream
 
 
 class _Stream(NamedTuple):
@@ -35,7 +38,7 @@ class Host:
         self._stage, self._worker, self._post = stage, worker, post
         self._assemblers: dict[str, Assembler] = {}
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
-        self._running = True
+        self._running, self._used = True, False
 
     def deliver(self, owner: str, messages: list[Message]) -> None:
         self._tasks.put(partial(self._receive, owner, messages))
@@ -56,10 +59,17 @@ class Host:
                 task()
 
     def _wait(self) -> Callable[[], None]:
+        patience = self._worker.patience()
+        resting = self._used and not self.streams and patience is None
         try:
-            return self._tasks.get(timeout=self._worker.patience())
+            return self._tasks.get(timeout=TIDY_AFTER if resting else patience)
         except queue.Empty:
-            return lambda: None
+            return self._tidy if resting else lambda: None
+
+    def _tidy(self) -> None:
+        """Batches of changing sizes leave holes in the C heap, which it would otherwise keep."""
+        self._used = False
+        ctypes.CDLL(None).malloc_trim(0)
 
     def turn(self) -> bool:
         """Takes in what has arrived and steps the worker once. False if there was nothing to do."""
@@ -98,6 +108,7 @@ class Host:
 
     def _open(self, owner: str, key: str, opening: Open) -> None:
         logger.info("request %s opened", key)
+        self._used = True
         port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key), key)
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
