@@ -64,11 +64,6 @@ class Device:
     def is_cuda(self) -> bool:
         return self.place.type == "cuda"
 
-    @property
-    def memory(self) -> int | None:
-        """All of the card's bytes, free or not. None where the stages use the host's memory."""
-        return torch.cuda.get_device_properties(self.place).total_memory if self.is_cuda else None
-
     def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
         return torch.empty(shape, dtype=dtype or self.dtype, device=self.place)
 
