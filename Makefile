@@ -5,7 +5,7 @@ BIN := .venv/bin
 URL ?= localhost:8001
 MODELS ?= chat speech
 
-.PHONY: install demo test test-slow test-agents test-browser test-deploy test-install soak lint perf bench
+.PHONY: install demo test test-slow test-agents test-open-webui test-browser test-deploy test-install soak lint perf bench bench-whisper bench-transcripts
 
 install: .venv/installed
 
@@ -34,26 +34,40 @@ test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 test-slow: install .venv/qwen-tts/installed
 	$(BIN)/pytest -q -m slow
 
-# Pipecat and LiveKit pin their own packages, so they are kept apart.
-.venv/agents/installed: | .venv/installed
+# The agent frameworks pin their own packages, so they are kept apart.
+.venv/agents/installed: Makefile | .venv/installed
 	$(PYTHON) -m venv $(@D)
-	$(@D)/bin/pip install --quiet 'pipecat-ai[openai]==1.15.0' livekit-agents==1.8.10 livekit-plugins-openai==1.8.9
+	$(@D)/bin/pip install --quiet 'pipecat-ai[openai]==1.15.0' livekit-agents==1.8.10 livekit-plugins-openai==1.8.9 \
+		langchain-openai==1.8.11 'openai-agents[voice]==0.30.0'
 	touch $@
 
 test-agents: install .venv/agents/installed
-	$(BIN)/pytest -q -m clients tests/test_agents.py
+	$(BIN)/pytest -q -m clients tests/gateway/test_agents.py tests/gateway/test_apps.py -k 'not open_webui'
+
+# Open WebUI, without the packages for models of its own. It needs Python 3.11 or 3.12.
+.venv/open-webui/installed: | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet --no-deps open-webui==0.12.4
+	sed -n 's/^Requires-Dist: //p' $(@D)/lib/*/site-packages/open_webui-*/METADATA \
+		| grep -vE 'extra ==|^(accelerate|chromadb|faster-whisper|onnx|opencv|pandas|pyarrow|rapidocr|sentence-|transformers)' \
+		> $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet --no-warn-conflicts typer --requirement $(@D)/requirements.txt
+	touch $@
+
+test-open-webui: install .venv/open-webui/installed
+	$(BIN)/pytest -q -m clients tests/gateway/test_apps.py -k open_webui
 
 # Needs Chromium on PATH.
 test-browser: install
-	$(BIN)/pytest -q -m clients tests/test_playground.py
+	$(BIN)/pytest -q -m clients tests/playground
 
 # Needs helm, trivy and docker-compose on PATH.
 test-deploy: install
-	$(BIN)/pytest -q -m deploy tests/test_deploy_files.py
+	$(BIN)/pytest -q -m deploy tests/launch/test_manifests.py
 
 # The wheel, and the last commit, each in a new environment of 7 GB.
 test-install: install
-	$(BIN)/pytest -q -m install tests/test_packaging.py
+	$(BIN)/pytest -q -m install tests/launch/test_packaging.py
 
 soak: install
 	$(BIN)/pytest -q -s -m soak
@@ -62,6 +76,7 @@ lint: install
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Against a running server. For one that draws, MODELS=image.
 perf: $(BIN)/perf_analyzer
@@ -73,3 +88,20 @@ perf: $(BIN)/perf_analyzer
 # Needs no network: it uses .venv if there is one, and otherwise the python3 on PATH.
 bench:
 	$(firstword $(wildcard $(BIN)/python) python3) -m tools.bench $(CASE)
+
+# faster-whisper is kept apart, and runs without torch. Its converter needs torch, so that runs in our environment.
+.venv/faster-whisper/installed: | .venv/installed
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet faster-whisper==1.2.1 ctranslate2==4.9.4
+	$(BIN)/pip install --quiet --target $(@D)/converter --upgrade --no-deps ctranslate2==4.9.4
+	PYTHONPATH=$(@D)/converter $(BIN)/python -m ctranslate2.converters.transformers --model openai/whisper-base \
+		--copy_files tokenizer.json preprocessor_config.json --output_dir $(@D)/whisper-base --force
+	touch $@
+
+# On the CPU, with trained weights. For a short run, OPTIONS='--clips 2 --rounds 1 --seconds 40'.
+bench-whisper: install .venv/faster-whisper/installed
+	$(BIN)/python -m tools.bench.whisper $(OPTIONS)
+
+# The same, for how right a meeting's transcript is. For a short run, OPTIONS='--seconds 60 --repeats 0'.
+bench-transcripts: install .venv/faster-whisper/installed
+	$(BIN)/python -m tools.bench.transcripts $(OPTIONS)

@@ -7,7 +7,8 @@ import wave
 import numpy as np
 import tritonclient.grpc as triton
 
-question, url = sys.argv[1], sys.argv[2] if len(sys.argv) > 2 else "localhost:8001"
+question = sys.argv[1]
+url = sys.argv[2] if len(sys.argv) > 2 else "localhost:8001"
 text = triton.InferInput("text_input", [1], "BYTES").set_data_from_numpy(np.array([question.encode()], object))
 responses = queue.SimpleQueue()
 

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from openai import OpenAI
 
-address, file = sys.argv[2] if len(sys.argv) > 2 else "localhost:8080", Path("speech.mp3")
+address = sys.argv[2] if len(sys.argv) > 2 else "localhost:8080"
+file = Path("speech.mp3")
 client = OpenAI(base_url=f"http://{address}/v1", api_key=os.environ.get("OMNITRITON_API_KEY", "none"))
 
 with client.audio.speech.with_streaming_response.create(model="tts-1", voice="alloy", input=sys.argv[1]) as speech:

@@ -1,7 +1,6 @@
 """Servers are slow to start, so tests share these."""
 
 import os
-import re
 
 import pytest
 import torch
@@ -9,28 +8,17 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # before anything imports the kernel language
 
-from support import qwen_tts, servers
-from support.chat_models import write_chat_model
-from support.reference import Reference
-from tools import tiny_omni
+from tests.support import qwen_tts, servers
+from tests.support.chat_models import write_chat_model
+from tests.support.reference import Reference
+from tools.checkpoints import tiny_omni
 
-pytest_plugins = ["support.drawing_fixtures", "support.flow_fixtures", "support.gateway_fixtures"]
-
-# `make test` runs two lanes at once. These modules need none of the shared speech servers, and the rest do.
-SECOND_LANE = re.compile(
-    r"test_(\w*drawing\w*|\w*kernels|checkpoints|deploy|engine|families|hunyuan|launch|media|passages|properties|ranks"
-    r"|sampling|scheduler|steps|text|transport)"
-)
-# Shared servers stay up to the end of their lane. To bound memory, modules with servers of their own go before them.
-EARLY = re.compile(r"test_(batch|hunyuan|launch|serve|tts_parity)")
-LATE = re.compile(r"test_(\w*drawing\w*|cosyvoice3|qwen2_5_omni|speech|voices)")
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: bool(LATE.fullmatch(item.path.stem)) - bool(EARLY.fullmatch(item.path.stem)))
-    for item in items:
-        item.add_marker(pytest.mark.xdist_group("second" if SECOND_LANE.fullmatch(item.path.stem) else "first"))
+pytest_plugins = [
+    "tests.support.drawing_fixtures",
+    "tests.support.flow_fixtures",
+    "tests.support.gateway_fixtures",
+    "tests.support.shared_servers",
+]
 
 
 @pytest.fixture(scope="session")

@@ -4,19 +4,19 @@ import sys
 import tempfile
 from pathlib import Path
 
-from omnitriton import families
-from omnitriton.cli.talking import show
+from omnitriton.cli.speech import show
 from omnitriton.client import Client
-from omnitriton.errors import SetupError
+from omnitriton.families import registry
 from omnitriton.launch import repository
 from omnitriton.launch.server import free_port, run_model
+from omnitriton.protocol.errors import SetupError
 
 QUESTION = "What is the capital of France?"
 
 
 def main() -> None:
     settings = repository.resolve()
-    families.load(settings).download()
+    registry.load(settings).download()
     print(f"Starting Triton with {settings.model} ...", flush=True)
     with tempfile.TemporaryFile() as log, run_model(settings, "127.0.0.1", free_port(), log) as server:
         try:

@@ -2,17 +2,21 @@
 
 import json
 
-from omnitriton import families
-from omnitriton.backends import parsing
-from omnitriton.families.family import SPEECH_INPUTS
-from omnitriton.settings import Settings
-from omnitriton.topology import STAGES
-from tools.local import LocalChain
+import torch
+
+from omnitriton.backends.fronts import parsing
+from omnitriton.families import registry
+from omnitriton.families.base import SPEECH_INPUTS
+from omnitriton.ops.device import Device
+from omnitriton.ops.plain import PlainOps
+from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import STAGES
+from tools.local_chain import LocalChain
 
 
 def local_chain(model, stages=STAGES, **settings):
-    family = families.load(Settings(str(model), device="cpu", **{"max_cache_tokens": 4096} | settings))
-    return LocalChain({stage: family.worker(stage) for stage in stages})
+    chosen = Settings(str(model), device="cpu", **{"max_cache_tokens": 4096} | settings)
+    return LocalChain({stage: registry.build_worker(stage, chosen) for stage in stages})
 
 
 def inputs(parameters, **tensors):
@@ -31,8 +35,19 @@ def speech(text, live=False, **options):
     return parsing.speech(inputs(options, text_input=text, **tensors), live)
 
 
+def spoken(*texts):
+    """As the default cascade says each, with no server."""
+    chain = local_chain(Settings().model, ("talker", "code2wav"))
+    return [trace.audio for trace in chain.run(*(speech(text, seed=1) for text in texts))]
+
+
 def assert_idle(chain):
-    for stage, host in chain.hosts.items():
+    for stage, host in chain.loops.items():
         counters = chain.workers[stage].counters()
         assert not host.streams
         assert not any(counters.get(key) for key in ("running", "waiting", "cache_tokens_used")), (stage, counters)
+
+
+def needs_on_a_gpu(family):
+    device = Device(torch.device("cuda"), torch.bfloat16, PlainOps())
+    return {stage: family.need(stage)(device) for stage in family.stages}

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support import files
+from tests.support import files
 
 RECORDED = Path(__file__).parents[1] / "recorded/cosyvoice3.npz"
 STRIDE = 7  # of the samples that are kept

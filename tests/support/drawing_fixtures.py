@@ -4,20 +4,22 @@ from functools import cache
 
 import pytest
 
-from support import servers
+from omnitriton.protocol.lazy import lazy
+from tests.support import servers
+
+tiny_diffusers = lazy("tools.checkpoints.tiny_diffusers")  # it imports diffusers, which one lane never needs
 
 
 @pytest.fixture(scope="session")
 def tiny_drawing(tmp_path_factory):
-    from tools import tiny_drawing
-
-    return cache(lambda name: tiny_drawing.write(tmp_path_factory.mktemp(name), name))
+    return cache(lambda name: tiny_diffusers.write(tmp_path_factory.mktemp(name), name))
 
 
 @pytest.fixture(scope="session")
 def drawing(tiny_drawing, tts_checkpoints, tmp_path_factory):
     """Qwen-Image with the adapter `ink`, beside Qwen3-TTS."""
-    folder, models = tiny_drawing("qwen_image"), tmp_path_factory.mktemp("models")
+    folder = tiny_drawing("qwen_image")
+    models = tmp_path_factory.mktemp("models")
     with servers.built(
         models, tts_checkpoints["custom_voice"], folder, loras=f"ink={folder}/ink.safetensors"
     ) as running:

@@ -11,15 +11,17 @@ import numpy as np
 import torch
 from PIL import Image
 
-from omnitriton import lines
-from omnitriton.backends import parsing
-from omnitriton.messages import Done, Files
-from omnitriton.settings import Settings
-from omnitriton.topology import FRONT, IMAGE_CHAIN
-from support.chains import inputs
-from tools.local import LocalChain
+from omnitriton.backends.fronts import parsing
+from omnitriton.families import registry
+from omnitriton.media.writers import mp4
+from omnitriton.protocol.messages import DitRequest, Files
+from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import FRONT, IMAGE_CHAIN
+from tests.support.chains import inputs
+from tools.local_chain import LocalChain
 
-PROMPT, OTHER = 'a red fox and the sign "open" in the snow', 'one old boat, named "sea owl"'
+PROMPT = 'a red fox and the sign "open" in the snow'
+OTHER = 'one old boat, named "sea owl"'
 SMALL = {"width": 64, "height": 32, "num_inference_steps": 3, "seed": 5}
 CLIP = SMALL | {"num_frames": 9}
 SQUARE = CLIP | {"height": 64}
@@ -70,7 +72,6 @@ class Case(NamedTuple):
         return self._replace(parameters=self.parameters | parameters)
 
     def files(self):
-        from omnitriton.families.drawing.files import mp4
 
         found = {"image": [saved(each) for each in self.images], "mask": self.mask and saved(self.mask)}
         return found | ({"video": mp4(np.stack(self.video), 16, lossless=True)} if self.video else {})
@@ -85,14 +86,15 @@ class Case(NamedTuple):
     def opening(self, text=PROMPT):
         request = inputs(self.parameters | ({"lossless": True} if self.films else {}), text_input=text)
         request._tensors |= {name: each if name == "image" else [each] for name, each in self.files().items() if each}
-        return parsing.drawing(request, "video" if self.films else "image")
+        return parsing.diffusion(request, "video" if self.films else "image")
 
     def expected(self, folder, text=PROMPT):
         made = self.output(folder, text)[0]
         return np.round((made[0] if self.films else made) * 255)
 
     def output(self, folder, text=PROMPT):
-        pipeline, given = stock(folder, self.kind), dict(self.parameters)
+        pipeline = stock(folder, self.kind)
+        given = dict(self.parameters)
         name = type(pipeline).__name__
         given["generator"] = torch.Generator().manual_seed(given.pop("seed"))
         if "n" in given:
@@ -101,6 +103,10 @@ class Case(NamedTuple):
             pipeline = diffusers.DiffusionPipeline.from_pretrained(folder)
             pipeline.transformer.load_lora_adapter(folder, weight_name=f"{adapter}.safetensors", adapter_name=adapter)
             pipeline.transformer.set_adapters(adapter, given.pop("lora_scale", 1.0))
+        if given.keys() & {"flow_shift", "boundary_ratio"}:
+            pipeline = _reconfigured(pipeline, given.pop("flow_shift", None), given.pop("boundary_ratio", None))
+        if name.startswith("QwenImage"):  # as in every example on the makers' model cards
+            given = {"true_cfg_scale": 4.0, "negative_prompt": " "} | given
         if "top_k" in given:
             pipeline.vision_language_encoder.generation_config.top_k = given.pop("top_k")
         if name == "HeliosPyramidPipeline":
@@ -110,6 +116,8 @@ class Case(NamedTuple):
         if self.images:
             several = any(word in name for word in ("Plus", "Glm", "VACE"))
             given["reference_images" if "VACE" in name else "image"] = list(self.images) if several else self.images[0]
+        if name == "WanImageToVideoPipeline" and len(self.images) == 2:
+            given["last_image"] = self.images[1]
         if self.video:
             given |= {"video": list(self.video), "mask": [self.mask] * len(self.video)}
         elif self.mask:
@@ -124,6 +132,18 @@ def stock(folder, kind=None):
     if writer := getattr(pipeline, "vision_language_encoder", None):
         _bridge_releases(writer)
     return pipeline
+
+
+def _reconfigured(pipeline, shift, boundary):
+    """diffusers takes these two when a pipeline is made, and not when it is called."""
+    scheduler = pipeline.scheduler
+    if shift:
+        key = "flow_shift" if isinstance(scheduler, diffusers.UniPCMultistepScheduler) else "shift"
+        scheduler = type(scheduler).from_config(scheduler.config, use_dynamic_shifting=False, **{key: shift})
+    more = {} if boundary is None else {"boundary_ratio": boundary}
+    made = type(pipeline)(**pipeline.components | {"scheduler": scheduler}, **more)
+    made.set_progress_bar_config(disable=True)
+    return made
 
 
 def _bridge_releases(writer):
@@ -144,7 +164,7 @@ WHOLE = {"num_inference_steps": 2, "seed": 5, "strength": 1.0}  # diffusers' mas
 CASES = {
     "qwen_image": [
         Case(SMALL | GUIDED | {"n": 2, "num_inference_steps": 18}),
-        Case(SMALL),
+        Case(SMALL | {"true_cfg_scale": 1}),
         Case(SMALL | GUIDED | {"strength": 0.7}, (photo(),), kind="QwenImageImg2ImgPipeline"),
         Case(SMALL | {"num_inference_steps": 5}, (photo(),), left_half(), kind="QwenImageInpaintPipeline"),
     ],
@@ -157,6 +177,7 @@ CASES = {
     "ernie_image": [Case(SMALL | {"n": 2, "negative_prompt": "fog", "guidance_scale": 3})],
     "wan21": [Case(CLIP | {"negative_prompt": "fog"})],
     "wan21_i2v": [Case(CLIP, (photo(),))],
+    "wan21_flf": [Case(CLIP, (photo(), photo(seed=1)))],
     "wan22": [Case(CLIP)],
     "wan22_ti2v": [Case(CLIP), Case(CLIP, (photo(),), kind="WanImageToVideoPipeline")],
     "vace": [Case(CLIP), Case(CLIP, (photo(32, 48),), left_half(), tuple(photo(seed=at) for at in range(9)))],
@@ -181,7 +202,7 @@ class LocalStages:
 
     def __init__(self, folder, **settings):
         chosen = Settings(model="", image_model=str(folder), device="cpu", **settings)
-        self.chain = LocalChain({stage: lines.family_of(stage, chosen).worker(stage) for stage in IMAGE_CHAIN.stages})
+        self.chain = LocalChain({stage: registry.build_worker(stage, chosen) for stage in IMAGE_CHAIN.stages})
         self.dit = self.chain.workers["dit"]
 
     def start(self, case, text=PROMPT):
@@ -190,8 +211,8 @@ class LocalStages:
     def start_together(self, *asks):
         """Each ask is a case and its text. The dit takes no step until it has them all."""
         traces = [self.start(*ask) for ask in asks]
-        while not all(trace.ended or trace.bodies(Done, FRONT) for trace in traces):
-            time.sleep(0 if self.chain.hosts["ar"].turn() else 0.01)
+        while not all(trace.ended or trace.bodies(DitRequest, "dit") for trace in traces):
+            time.sleep(0 if self.chain.loops["ar"].turn() else 0.01)
         return traces
 
     def finish(self, trace):

@@ -8,12 +8,27 @@ import soundfile
 import soxr
 from PIL import Image
 
-CODECS = {"mp3": ("mp3", "libmp3lame"), "m4a": ("ipod", "aac"), "webm": ("webm", "libopus"), "opus": ("ogg", "libopus")}
+FRAGMENTS = {"movflags": "empty_moov+default_base_moof", "frag_duration": "500000"}
+CODECS = {  # the muxer, the encoder and the muxer's options
+    "mp3": ("mp3", "libmp3lame", {}),
+    "m4a": ("ipod", "aac", {}),
+    "webm": ("webm", "libopus", {}),
+    "opus": ("ogg", "libopus", {"page_duration": "100000"}),
+    "aac": ("adts", "aac", {}),
+    "fragmented mp4": ("mp4", "aac", FRAGMENTS),
+    "live webm": ("webm", "libopus", {"live": "1"}),  # with no length or index, as a browser records it
+}
 
 
 def chirp(seconds, rate=16_000, pitch=200):
     t = np.arange(int(seconds * rate)) / rate
     return (0.4 * np.sin(2 * np.pi * pitch * t * (1 + t))).astype(np.float32)
+
+
+def two_voices():
+    """Clips as unlike as can be, since a tiny random speaker encoder hardly tells two pitches apart."""
+    hiss = np.random.default_rng(0).normal(0, 0.2, 32_000).astype(np.float32)
+    return wav(chirp(2, pitch=120)), wav(chirp(2, pitch=900) + hiss)
 
 
 def wav(samples, rate=16_000):
@@ -24,10 +39,12 @@ def wav(samples, rate=16_000):
 
 def recording(samples, rate, kind, new_rate, channels):
     """Float samples as a file of another kind, rate and number of channels."""
-    resampled, file = np.tile(soxr.resample(samples, rate, new_rate), (channels, 1)), io.BytesIO()
+    resampled = np.tile(soxr.resample(samples, rate, new_rate), (channels, 1))
+    file = io.BytesIO()
     if kind in CODECS:
-        with av.open(file, "w", CODECS[kind][0]) as container:
-            _add_sound(container, container.add_stream(CODECS[kind][1], new_rate), resampled, new_rate)
+        muxer, encoder, options = CODECS[kind]
+        with av.open(file, "w", muxer, options=options) as container:
+            _add_sound(container, container.add_stream(encoder, new_rate), resampled, new_rate)
     else:
         soundfile.write(file, resampled.T, new_rate, format=kind)
     return file.getvalue()
@@ -36,7 +53,8 @@ def recording(samples, rate, kind, new_rate, channels):
 def _add_sound(container, stream, samples, rate):
     stream.layout = "mono" if len(samples) == 1 else "stereo"
     frame = av.AudioFrame.from_ndarray(np.ascontiguousarray(samples), "fltp", stream.layout.name)
-    frame.sample_rate, frame.pts = rate, 0
+    frame.sample_rate = rate
+    frame.pts = 0
     container.mux([*stream.encode(frame), *stream.encode(None)])
 
 

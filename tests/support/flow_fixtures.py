@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from omnitriton.layers.device import Device
-from omnitriton.layers.plain import PlainOps
-from support import servers
-from tools import tiny_cosyvoice3, tiny_qwen2_5_omni
+from omnitriton.ops.device import Device
+from omnitriton.ops.plain import PlainOps
+from tests.support import servers
+from tools.checkpoints import tiny_cosyvoice3, tiny_qwen2_5_omni
 
 
 @pytest.fixture(scope="session")
@@ -35,7 +35,7 @@ def cosy(tiny_cosy, tmp_path_factory):
 
 
 class _Replaying(Device):
-    def record(self, work, *_):
+    def capture(self, work, *_):
         return work
 
 

@@ -5,7 +5,7 @@ import random
 
 import schemathesis
 
-from support import files
+from tests.support import files
 
 SOUND, PICTURE = (
     base64.b64encode(file).decode() for file in (files.wav(files.chirp(1)), files.picture(files.pixels(0)))
@@ -14,10 +14,12 @@ GOOD = {
     "/v1/audio/speech": {"input": "Hi."},
     "/v1/audio/speech/batch": {"items": [{"input": "Hi."}]},
     "/v1/audio/transcriptions": {"file": base64.b64encode(files.wav(0 * files.chirp(1))).decode()},
+    "/v1/audio/translations": {"file": base64.b64encode(files.wav(0 * files.chirp(1))).decode()},
     "/v1/audio/voices": {"name": "ada", "audio_sample": SOUND},
     "/v1/chat/completions": {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 2},
     "/v1/images/edits": {"prompt": "A fox", "image": PICTURE, "size": "64x64"},
     "/v1/images/generations": {"prompt": "A fox"},
+    "/v1/responses": {"input": "Hi", "max_output_tokens": 2},
     "/v1/videos": {"prompt": "A fox"},
 }
 chance = random.Random(1)

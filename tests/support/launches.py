@@ -11,16 +11,18 @@ import psutil
 from prometheus_client.parser import text_string_to_metric_families
 
 from omnitriton.launch.server import Server, free_port
-from support.servers import OMNITRITON, Running, wait_for
+from tests.support.servers import OMNITRITON, Running, wait_for
 
 
 class Launch(Running):
     def __init__(self, folder, *arguments, **environment):
-        port, self.log = free_port(), folder / "log"
+        port = free_port()
+        self.log = folder / "log"
         command = [OMNITRITON, "serve", *map(str, arguments), "--triton-port", str(port), "--port", str(port + 3)]
         with self.log.open("w") as log:
             super().__init__(psutil.Popen(command, cwd=folder, env=os.environ | environment, stderr=log), port)
-        self.gateway, self.descendants = f"http://127.0.0.1:{port + 3}", set()
+        self.gateway = f"http://127.0.0.1:{port + 3}"
+        self.descendants = set()
 
     def health(self):
         try:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from support.servers import ROOT
+from tests.support.servers import ROOT
 
 PACKAGES = Path(sys.prefix, "qwen-tts")
 
@@ -16,7 +16,7 @@ PACKAGES = Path(sys.prefix, "qwen-tts")
 def run(*arguments):
     assert (PACKAGES / "qwen_tts").is_dir(), "`make test` installs the reference"
     environment = os.environ | {"PYTHONPATH": f"{PACKAGES}{os.pathsep}{ROOT}"}
-    subprocess.run([sys.executable, "-m", "tools.tiny_tts", *arguments], env=environment, check=True)
+    subprocess.run([sys.executable, "-m", "tools.checkpoints.tiny_tts", *arguments], env=environment, check=True)
 
 
 def expected(folder, cases):

@@ -7,12 +7,19 @@ import numpy as np
 import torch
 import transformers
 
+from omnitriton.families.qwen3_omni import SYSTEM_PROMPT
+
 GREEDY = {"temperature": 0, "talker": {"temperature": 0}, "predictor": {"temperature": 0}}
 
 
 def greedy(tokens, frames, **more):
     """Our sampling parameters for what `Reference.run` does."""
     return GREEDY | {"max_tokens": tokens, "talker": {"temperature": 0, "max_tokens": frames}} | more
+
+
+def under(system, messages):
+    """As the makers' demos do for a spoken reply."""
+    return messages if messages[0]["role"] == "system" else [{"role": "system", "content": system}, *messages]
 
 
 class Expected(NamedTuple):
@@ -29,7 +36,8 @@ class Reference:
         self.model = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(folder, dtype=torch.float32)
         self.model.talker.config.audio_config = self.model.config.thinker_config.audio_config  # it crashes without
 
-    def run(self, messages, tokens, frames, voice="ethan", use_audio_in_video=False, **media):
+    def run(self, messages, tokens, frames, voice="ethan", use_audio_in_video=False, system=SYSTEM_PROMPT, **media):
+        messages = under(system, messages) if system else messages
         text = self.processor.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
         if "videos" in media:
             media |= {"fps": 2, "use_audio_in_video": use_audio_in_video}
@@ -48,7 +56,8 @@ class Reference:
                 talker_max_new_tokens=frames + 1,
                 talker_do_sample=False,
             )
-        prompt, reply = inputs["input_ids"][0].tolist(), sequences[0, inputs["input_ids"].shape[1] : -1].tolist()
+        prompt = inputs["input_ids"][0].tolist()
+        reply = sequences[0, inputs["input_ids"].shape[1] : -1].tolist()
         text = self.processor.tokenizer.decode(reply, skip_special_tokens=True)
         return Expected(prompt, reply, text, decode.call_args.args[0][0].T.tolist(), audio.flatten().numpy() * 32767)
 

@@ -5,17 +5,18 @@ import os
 import subprocess
 import sys
 import time
+from collections import defaultdict
 from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
 import tritonclient.grpc
 
-from omnitriton.backends.transport import Assembler, pack
+from omnitriton.backends.transport.envelopes import Assembler, pack
 from omnitriton.client import Client
 from omnitriton.launch.server import COMPLETE, free_port, run_triton
-from omnitriton.messages import Done, Envelope, Failed, decode_envelope, encode
-from tools.local import Trace
+from omnitriton.protocol.messages import Done, Envelope, Failed, Open, decode_envelope, encode
+from tools.local_chain import Trace
 
 ROOT = Path(__file__).parents[2]
 OMNITRITON = str(Path(sys.executable).with_name("omnitriton"))
@@ -23,8 +24,11 @@ OMNITRITON = str(Path(sys.executable).with_name("omnitriton"))
 
 class Running:
     def __init__(self, process, port, prefix=""):
-        self.process, self.port, self.prefix = process, port, prefix
-        self.url, self.http = f"127.0.0.1:{port + 1}", f"127.0.0.1:{port}"
+        self.process = process
+        self.port = port
+        self.prefix = prefix
+        self.url = f"127.0.0.1:{port + 1}"
+        self.http = f"127.0.0.1:{port}"
         self.client = Client(self.url, prefix=prefix)
 
     def wait_until_idle(self):
@@ -48,20 +52,21 @@ class Running:
         return decode_envelope(result.as_numpy("out").tobytes())
 
     def trace(self, opening, stages):
-        """Carries a stream through the server's stages one after another, as a front would, to see between them."""
-        owner, trace, assembler = f"test {time.monotonic()}", Trace(), Assembler()
-        onward = pack("front", stages[0], owner, opening)
-        for stage in stages:
-            messages, onward, ended = onward, [], False
-            while not ended:
-                for message in self.envelope(stage, encode(Envelope(owner, stage, messages))).messages:
-                    onward += [message] * (message.to != "front")
+        """Carries a stream between the server's stages, as a front would, to see what they send each other."""
+        owner = f"test {time.monotonic()}"
+        trace = Trace()
+        assembler = Assembler()
+        inboxes = defaultdict(list)
+        open_stages = {stages[0]}
+        inboxes[stages[0]] = pack("front", stages[0], owner, opening)
+        while open_stages:
+            for stage in [stage for stage in stages if stage in open_stages]:
+                for message in self.envelope(stage, encode(Envelope(owner, stage, inboxes.pop(stage, [])))).messages:
+                    inboxes[message.to].append(message)
                     if body := assembler.add(message):
                         trace.sent.append((message.source, message.to, body))
-                        ended |= isinstance(body, Done | Failed)
-                messages = []
-            if not onward:
-                break
+                        open_stages |= {message.to} & set(stages) if isinstance(body, Open) else set()
+                        open_stages -= {stage} if isinstance(body, Done | Failed) else set()
         return trace
 
 
@@ -72,6 +77,13 @@ def infer(server, model, protocol=tritonclient.grpc, **inputs):
         tensors.append(protocol.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([data], object)))
     with protocol.InferenceServerClient(server.url if protocol is tritonclient.grpc else server.http) as client:
         return client.infer(model, tensors, request_id="the same for all")
+
+
+def system_prompt_tokens(server):
+    """That a spoken chat has, and a written one lacks."""
+    brief = {"max_tokens": 1, "talker": {"max_tokens": 1}}
+    spoken, written = (server.client.chat("Hi", modalities=[kind], **brief).result() for kind in ("audio", "text"))
+    return spoken.num_input_tokens - written.num_input_tokens
 
 
 def wait_for(condition, explain=lambda: "timed out", seconds=60):

@@ -12,10 +12,8 @@ LIBRARIES = {"libb64.so.0d": "libb64-*", "libcudart.so.12": "libcudart-*"}  # th
 
 
 def main() -> None:
-    home, wheel_libraries = (
-        Path(sys.prefix, "perf_analyzer"),
-        Path(sysconfig.get_path("purelib"), "nvidia_pytriton.libs"),
-    )
+    home = Path(sys.prefix, "perf_analyzer")
+    wheel_libraries = Path(sysconfig.get_path("purelib"), "nvidia_pytriton.libs")
     home.mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory() as scratch:
         download = ["download", "--quiet", "--no-deps", "--dest", scratch, "tritonclient==2.51.0"]

@@ -1,1 +1,1 @@
-from omnitriton.backends.drawing import ImageFront as TritonPythonModel
+from omnitriton.backends.fronts import ImageFront as TritonPythonModel

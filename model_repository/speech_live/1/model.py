@@ -1,1 +1,1 @@
-from omnitriton.backends.live import LiveFront as TritonPythonModel
+from omnitriton.backends.fronts import LiveFront as TritonPythonModel

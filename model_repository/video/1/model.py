@@ -1,1 +1,1 @@
-from omnitriton.backends.drawing import VideoFront as TritonPythonModel
+from omnitriton.backends.fronts import VideoFront as TritonPythonModel

@@ -1,4 +1,4 @@
-"""The `metrics` model, which puts everyone's figures on Triton's metrics port, and the fronts' way to it.
+"""The `metrics` model, which puts everyone's figures on Triton's metrics port.
 
 Each change to a metric is a blocking round trip, so all of them are made in this process, where no stream waits. It
 works only when a front calls it, and a front calls only while it is in use: a BLS call that starts while its model is
@@ -7,9 +7,6 @@ being unloaded crashes Triton.
 
 import os
 import socket
-import threading
-from collections import deque
-from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -17,12 +14,14 @@ import msgspec
 import numpy as np
 import triton_python_backend_utils as pb
 
-from omnitriton.backends import edge
-from omnitriton.messages import Outcome
-from omnitriton.timing import RTF_BUCKETS, SECONDS_BUCKETS, Timing
+from omnitriton.backends.transport import triton_utils
+from omnitriton.protocol.messages import Outcome
+from omnitriton.protocol.timing import RTF_BUCKETS, SECONDS_BUCKETS
 
-EVERY = 1.0  # seconds
-COUNTER, GAUGE, HISTOGRAM = "COUNTER", "GAUGE", "HISTOGRAM"  # the backend lacks MetricFamily at import time
+# These three are names, since the backend lacks MetricFamily at import time.
+COUNTER = "COUNTER"
+GAUGE = "GAUGE"
+HISTOGRAM = "HISTOGRAM"
 OF_REQUESTS = {
     "first_text_seconds": (HISTOGRAM, "From a request's arrival to its first text"),
     "first_audio_seconds": (HISTOGRAM, "From a request's arrival to its first audio"),
@@ -45,65 +44,42 @@ OF_STAGES = {  # by the key in a stage's report
 decode_outcomes = msgspec.msgpack.Decoder(list[Outcome]).decode
 
 
-class Tally:
-    """A front's outcomes, sent once a second. They are dropped if the repository has no `metrics` model."""
-
-    def __init__(self, prefix: str, front: str, busy: Callable[[], bool]) -> None:
-        self._model, self._front, self._busy = f"{prefix}metrics", front, busy
-        self._outcomes: deque[Outcome] = deque()
-        self._stopped = threading.Event()
-        self._thread = edge.spawn("tally", self._run)
-
-    def add(self, reason: str, timing: Timing) -> None:
-        self._outcomes.append(Outcome(self._front, reason, timing))
-
-    def stop(self) -> None:
-        self._stopped.set()
-        self._thread.join(EVERY)
-
-    def _run(self) -> None:
-        settled = True
-        while not self._stopped.wait(EVERY):
-            outcomes = [self._outcomes.popleft() for _ in range(len(self._outcomes))]
-            if outcomes or self._busy() or not settled:
-                settled = True
-                with suppress(edge.BrokenChain):
-                    response = edge.call(self._model, outcomes, ["settled"])
-                    settled = bool(pb.get_output_tensor_by_name(response, "settled").as_numpy()[0])
-
-
 class MetricsModel:
+    """Owns the Triton metrics, and each stage's last reported counters. Triton's request thread runs it."""
+
     def initialize(self, args: dict[str, str]) -> None:
-        self._settings, self._prefix = edge.configuration(args)[0], edge.name_prefix(args, "metrics")
+        self._settings = triton_utils.configuration(args)[0]
+        self._prefix = triton_utils.name_prefix(args, "metrics")
         self._families: dict[str, Any] = {}
         self._metrics: dict[tuple[str, ...], Any] = {}
         self._reported: dict[tuple[str, str], float] = {}
-        self._turn = socket.socket(socket.AF_UNIX)
+        self._lock_socket = socket.socket(socket.AF_UNIX)
 
     def execute(self, requests: list[Any]) -> list[Any]:
         for request in requests:
-            with suppress(msgspec.DecodeError, UnicodeDecodeError, OSError, edge.BrokenChain):
-                self._take_turn()
+            with suppress(msgspec.DecodeError, UnicodeDecodeError, OSError, triton_utils.BrokenChain):
+                self._acquire_lock()
                 for outcome in decode_outcomes(pb.get_input_tensor_by_name(request, "in").as_numpy().data):
                     self._count(outcome)
-                self._survey()
+                self._poll_stages()
         settled = not any(count for (_, key), count in self._reported.items() if key == "streams")
         return [pb.InferenceResponse([pb.Tensor("settled", np.array([settled]))]) for _ in requests]
 
     def finalize(self) -> None:
         self._metrics.clear()  # before their families
         self._families.clear()
-        self._turn.close()
+        self._lock_socket.close()
 
-    def _take_turn(self) -> None:
+    def _acquire_lock(self) -> None:
         """In a reload, the old instance deletes its metrics after the new one has started. Sharing one would crash
-        the server, so they take turns at a name that only one socket can have.
+        the server, so the lock is a name that only one socket can have.
         """
-        if not self._turn.getsockname():
-            self._turn.bind(f"\0omnitriton {os.getppid()} {self._prefix}"[:100])
+        if not self._lock_socket.getsockname():
+            self._lock_socket.bind(f"\0omnitriton {os.getppid()} {self._prefix}"[:100])
 
     def _count(self, outcome: Outcome) -> None:
-        timing, whole = outcome.timing, outcome.reason in ("stop", "length", "tool_calls")
+        timing = outcome.timing
+        whole = outcome.reason in ("stop", "length", "tool_calls")
         self._record("finished_total", 1, model=outcome.front, reason=outcome.reason)
         figures = {"first_text_seconds": timing.first_text, "first_audio_seconds": timing.first_audio}
         if timing.audio > 0:
@@ -118,10 +94,12 @@ class MetricsModel:
         metric = self._metric(name, kind, description, labels)
         (metric.observe if kind == HISTOGRAM else metric.increment)(value)
 
-    def _survey(self) -> None:
-        for report in (each for reports in edge.survey(self._prefix, self._settings).values() for each in reports):
+    def _poll_stages(self) -> None:
+        by_setting = triton_utils.collect_reports(self._prefix, self._settings)
+        for report in (each for reports in by_setting.values() for each in reports):
             for key, value in {"streams": report.streams, **report.counters}.items():
-                if key in OF_STAGES and value != (before := self._reported.get((report.stage, key))):
+                before = self._reported.get((report.stage, key))
+                if key in OF_STAGES and value != before:
                     name, kind, description = OF_STAGES[key]
                     metric = self._metric(name, kind, description, {"model": self._prefix + report.stage})
                     if kind == GAUGE:
@@ -133,7 +111,8 @@ class MetricsModel:
     def _metric(self, name: str, kind: str, description: str, labels: dict[str, str]) -> Any:
         if name not in self._families:
             self._families[name] = pb.MetricFamily(f"omnitriton_{name}", description, getattr(pb.MetricFamily, kind))
-        if (key := (name, *labels.values())) not in self._metrics:
+        key = (name, *labels.values())
+        if key not in self._metrics:
             buckets = RTF_BUCKETS if name == "real_time_factor" else SECONDS_BUCKETS
             self._metrics[key] = self._families[name].Metric(
                 labels=labels, buckets=list(buckets) if kind == HISTOGRAM else None

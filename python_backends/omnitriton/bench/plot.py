@@ -11,13 +11,15 @@ PANELS = {  # for each task: the keys on the left, and those on the right
     "text": (["tokens_per_second"], ["first_text_ms"]),
     "speech": (["audio_seconds_per_second"], ["first_audio_ms", "first_audio_p95_ms"]),
     "chat": (["audio_seconds_per_second"], ["first_text_ms", "first_audio_ms", "first_audio_p95_ms"]),
+    "transcribe": (["requests_per_second"], ["latency_ms"]),
 }
 
 
 def save(rows: list[dict[str, Any]], path: Path) -> None:
     """The file's ending picks its format."""
     load = "rate" if rows[0]["rate"] else "streams"
-    figure, loads = Figure((9, 3.4), layout="constrained"), [row[load] for row in rows]
+    figure = Figure((9, 3.4), layout="constrained")
+    loads = [row[load] for row in rows]
     for axes, keys in zip(figure.subplots(1, 2), PANELS[rows[0]["task"]], strict=True):
         for key in keys:
             axes.plot(loads, [row[key] for row in rows], marker="o", label=COLUMNS[key][0])

@@ -8,7 +8,7 @@ from typer import Argument, Option
 
 from omnitriton.cli.options import Prefix, Url, note
 from omnitriton.client import Client
-from omnitriton.client.clients import DEFAULT_URL
+from omnitriton.sdk.clients import DEFAULT_URL
 
 app = typer.Typer(help="Add, list and remove cloned voices.", no_args_is_help=True)
 

@@ -5,10 +5,11 @@ with Client("localhost:8001") as client:
         print(chunk.text, end="")
 """
 
-from omnitriton.client.batch import AsyncOmni, Omni
-from omnitriton.client.clients import AsyncClient, AsyncStream, Client, Stream
-from omnitriton.client.results import Chunk, OmnitritonError
-from omnitriton.topology import SAMPLE_RATE
+from omnitriton.client.offline import AsyncOmni, Omni
+from omnitriton.protocol.topology import SAMPLE_RATE
+from omnitriton.protocol.transcripts import Segment, Word
+from omnitriton.sdk.clients import AsyncClient, AsyncStream, Client, Stream
+from omnitriton.sdk.results import Chunk, OmnitritonError
 
 __all__ = [
     "SAMPLE_RATE",
@@ -19,5 +20,7 @@ __all__ = [
     "Client",
     "Omni",
     "OmnitritonError",
+    "Segment",
     "Stream",
+    "Word",
 ]

@@ -9,7 +9,7 @@ Row = tuple[int, ...]  # one position's input: the ids of the vectors to sum. A 
 
 @dataclass(eq=False)
 class Sequence:
-    """A row is appended after each sample, whenever there is one. Until then the sequence rests.
+    """A row is appended after each sample, whenever there is one. Until then the sequence waits.
 
     Equal rows after equal rows must mean equal keys and values. So where a position's input is given as a vector,
     its row holds a negative number that stands for the vector's content.
@@ -19,6 +19,9 @@ class Sequence:
     computed: int = 0  # rows whose keys and values are in the cache
     answered: int = 0  # len(rows) at the latest sample
     urgent: bool = False  # someone is already listening to it, or it has run before
+    arrival: int = 0
+    overtaken: int = 0  # later sequences that started while it waited
+    stalled_at: float | None = None  # since when it has lacked the input for its next row, as live speech may
     slot: int | None = None  # its place in per-sequence tables, while it is running
     pages: "array[int]" = field(default_factory=lambda: array("i"))
     digests: list[bytes] = field(default_factory=list)  # of each full page's rows and all before them

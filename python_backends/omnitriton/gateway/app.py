@@ -10,24 +10,37 @@ from typing import Any
 import prometheus_client
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
+from fastapi.middleware.cors import CORSMiddleware
 from fastapi.responses import FileResponse, JSONResponse
 from fastapi.staticfiles import StaticFiles
 from starlette.exceptions import HTTPException
 
 from omnitriton import __version__
-from omnitriton.gateway import chat, encoding, errors, images, live, realtime, speech, transcription, videos, voices
-from omnitriton.gateway.edge import Edge
-from omnitriton.gateway.fetching import Fetcher
+from omnitriton.gateway import audio_formats, errors, origins, realtime, responses
+from omnitriton.gateway.client_secrets import ClientSecrets
+from omnitriton.gateway.media_fetcher import Fetcher
 from omnitriton.gateway.metrics import Metrics
-from omnitriton.gateway.realtime import listening
-from omnitriton.gateway.tritons import Tritons
+from omnitriton.gateway.middleware import Middleware
+from omnitriton.gateway.responses.memory import Memory
+from omnitriton.gateway.routes import chat, images, speech, speech_stream, transcription, videos, voices
+from omnitriton.gateway.triton_client import TritonClient
+from omnitriton.media import vad
 
 MAX_BODY_BYTES = 128 * 2**20
-ABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages", "drawing")
+CAPABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages", "transcriber", "drawing")
 PAGE = Path(__file__).with_name("playground")
 OWN_FILES_ONLY = "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
+REVALIDATED = {"cache-control": "no-cache"}  # or after an upgrade a browser would mix old modules with new
+CORS: dict[str, Any] = {"allow_methods": ["*"], "allow_headers": ["*"], "expose_headers": ["*"]}
 
 router = APIRouter()
+
+
+class _PageFiles(StaticFiles):
+    def file_response(self, *arguments: Any, **named: Any) -> Response:
+        response = super().file_response(*arguments, **named)
+        response.headers.update(REVALIDATED)
+        return response
 
 
 def create_app(
@@ -37,44 +50,57 @@ def create_app(
     allowed_media_domains: Sequence[str] = (),
     prefix: str = "",
     max_body_bytes: int = MAX_BODY_BYTES,
+    allowed_origins: Sequence[str] = (),
 ) -> FastAPI:
     """Whoever runs Triton sets `app.state.warm`. While it is false, open streams go on and new ones get a 503."""
     metrics = Metrics()
-    tritons = Tritons([triton_urls] if isinstance(triton_urls, str) else triton_urls, prefix, metrics)
+    triton = TritonClient([triton_urls] if isinstance(triton_urls, str) else triton_urls, prefix, metrics)
     app = FastAPI(title="omnitriton", version=__version__, lifespan=_running, docs_url=None, redoc_url=None)
-    app.state.warm, app.state.started = False, int(time.time())
-    app.state.tritons, app.state.metrics, app.state.max_body_bytes = tritons, metrics, max_body_bytes
+    app.state.warm = False
+    app.state.trouble = None  # why it is not warm, if a fault is the cause
+    app.state.started = int(time.time())
+    app.state.triton = triton
+    app.state.metrics = metrics
+    app.state.max_body_bytes = max_body_bytes
     app.state.fetcher = partial(Fetcher, allowed_media_domains, max_body_bytes)
-    app.state.transcripts, app.state.jobs = {}, videos.Jobs()
-    app.add_middleware(Edge, api_key=api_key, max_body_bytes=max_body_bytes)
+    app.state.transcripts = {}
+    app.state.client_secrets = ClientSecrets(api_key)
+    app.state.responses = Memory(2 * max_body_bytes)
+    app.state.jobs = videos.Jobs()
+    allowed = origins.as_sent(allowed_origins)
+    app.add_middleware(Middleware, api_key=api_key, max_body_bytes=max_body_bytes, allowed_origins=allowed)
+    if allowed:  # added last, so it is outermost: a preflight has no key, and a page must be able to read a refusal
+        app.add_middleware(CORSMiddleware, allow_origins=allowed, **CORS)
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, errors.handle)
-    for routes in (speech, chat, transcription, voices, live, realtime, images, videos):
+    for routes in (speech, chat, responses, transcription, voices, speech_stream, realtime, images, videos):
         app.include_router(routes.router)
     app.include_router(router)
-    app.mount("/playground", StaticFiles(directory=PAGE))
+    app.mount("/playground", _PageFiles(directory=PAGE))
     return app
 
 
 @asynccontextmanager
 async def _running(app: FastAPI) -> AsyncIterator[None]:
-    for load in (encoding.load_codecs, listening.load_model):  # so that no request waits for them
+    for load in (audio_formats.load_codecs, vad.load_model):  # so that no request waits for them
         with suppress(ImportError):
             load()
-    async with app.state.tritons.fleet.connected():
+    async with app.state.triton.balancer.connected():
         yield
 
 
 @router.get("/")
 async def playground() -> FileResponse:
-    return FileResponse(PAGE / "index.html", headers={"content-security-policy": OWN_FILES_ONLY})
+    return FileResponse(PAGE / "index.html", headers={"content-security-policy": OWN_FILES_ONLY} | REVALIDATED)
 
 
 @router.get("/health")
 async def health(request: Request) -> JSONResponse:
     """200 only when a server's stages are all warm and alive."""
     state = request.app.state
-    if error := await state.tritons.fleet.trouble() if state.warm else "the server is starting or stopping":
+    cold = state.trouble or "the server is starting or stopping"
+    error = await state.triton.balancer.health_error() if state.warm else cold
+    if error:
         return JSONResponse({"healthy": False, "error": error}, 503)
     return JSONResponse({"healthy": True})
 
@@ -88,16 +114,16 @@ async def metrics(request: Request) -> Response:
 @router.get("/v1/models")
 async def models(request: Request) -> dict[str, Any]:
     state = request.app.state
-    return {"object": "list", "data": [await _describe(name, state) for name in await state.tritons.models()]}
+    return {"object": "list", "data": [await _describe(name, state) for name in await state.triton.models()]}
 
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, request: Request) -> dict[str, Any]:
-    await request.app.state.tritons.check_name(name)
+    await request.app.state.triton.check_name(name)
     return await _describe(name, request.app.state)
 
 
 async def _describe(name: str, state: Any) -> dict[str, Any]:
-    status = await state.tritons.status()
-    able = {key: status.get(key) for key in ABILITIES}
-    return {"id": name, "object": "model", "created": state.started, "owned_by": "omnitriton", "server": able}
+    status = await state.triton.status()
+    capabilities = {key: status.get(key) for key in CAPABILITIES}
+    return {"id": name, "object": "model", "created": state.started, "owned_by": "omnitriton", "server": capabilities}

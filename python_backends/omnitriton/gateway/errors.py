@@ -1,5 +1,6 @@
 """Every failure, in OpenAI's error shape."""
 
+import logging
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -9,18 +10,25 @@ from starlette.exceptions import HTTPException
 from starlette.requests import HTTPConnection
 from starlette.responses import JSONResponse
 
-from omnitriton.client.results import BUSY, OmnitritonError, Unreachable
+from omnitriton.sdk import wire
+from omnitriton.sdk.results import BUSY, OmnitritonError, Unreachable
+
+logger = logging.getLogger(__name__)
 
 CODES = {401: "invalid_api_key", 413: "request_too_large", 429: "rate_limit_exceeded"}
+OVER_CONTEXT = "context_length_exceeded"
 # Triton's streams carry an error's text without its code. Only a refusal starts with a field's name.
 REFUSAL = re.compile(r"(?:sampling_parameters\.)?([a-z_][\w.\[\]]*): (.*?)(?: - at `\$\.([\w.]+).*`)?", re.DOTALL)
+TOO_LONG = "and the context holds"  # in its refusal of a prompt that does not fit
 
 
 class ApiError(HTTPException):
     def __init__(self, status: int, problem: str, param: str | None = None, code: str | None = None) -> None:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "1"}}
         super().__init__(status, f"{param}: {problem}" if param else problem, headers.get(status))
-        self.param, self.code = param, code or CODES.get(status)
+        self.problem = problem
+        self.param = param
+        self.code = code or CODES.get(status)
 
     @property
     def error(self) -> dict[str, Any]:
@@ -41,7 +49,8 @@ def from_triton(error: OmnitritonError, names: Mapping[str, str]) -> ApiError:
         return ApiError(429, str(error))
     if refusal := REFUSAL.fullmatch(str(error)):
         field = refusal[3] if refusal[3] and refusal[1] == "sampling_parameters" else refusal[1]
-        return bad(names.get(field, field), refusal[2] if field != refusal[1] else str(error).partition(": ")[2])
+        problem = refusal[2] if field != refusal[1] else str(error).partition(": ")[2]
+        return ApiError(400, problem, names.get(field, field), OVER_CONTEXT if TOO_LONG in problem else None)
     return ApiError(503 if isinstance(error, Unreachable) else 500, str(error))
 
 
@@ -57,7 +66,10 @@ def from_validation(problems: Sequence[Any]) -> ApiError:
 
 
 async def handle(_: HTTPConnection, error: Exception) -> JSONResponse:
+    """Starlette raises any other kind of exception again afterwards, and uvicorn logs its traceback."""
     if isinstance(error, ApiError):
+        if error.status_code == 500:
+            logger.error("request %s failed: %s", wire.REQUEST_ID.get(), error.detail)
         return error.response()
     if isinstance(error, RequestValidationError):
         return from_validation(error.errors()).response()

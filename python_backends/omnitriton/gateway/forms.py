@@ -5,7 +5,8 @@ from typing import Any, get_origin
 from fastapi import Request
 from starlette.datastructures import UploadFile
 
-from omnitriton.gateway.framing import Shape, is_json, parse, read_json
+from omnitriton.gateway.serialization import Shape, is_json, parse, read_json
+from omnitriton.protocol.counts import MOST_ENTRIES
 
 
 async def read(request: Request, shape: type[Shape]) -> Shape:
@@ -14,9 +15,11 @@ async def read(request: Request, shape: type[Shape]) -> Shape:
         return await read_json(request, shape)
     lists = {name for name, field in shape.model_fields.items() if get_origin(field.annotation) is list}
     fields: dict[str, Any] = {}
-    async with request.form(max_part_size=request.app.state.max_body_bytes) as form:
+    limit = request.app.state.max_body_bytes
+    async with request.form(max_files=MOST_ENTRIES, max_fields=MOST_ENTRIES, max_part_size=limit) as form:
         for key, given in form.multi_items():
-            name, value = key.removesuffix("[]"), await given.read() if isinstance(given, UploadFile) else given
+            name = key.removesuffix("[]")
+            value = await given.read() if isinstance(given, UploadFile) else given
             fields[name] = [*fields.get(name, ()), value] if name in lists else value
     return parse(shape, fields)
 

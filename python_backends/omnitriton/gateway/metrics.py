@@ -2,7 +2,7 @@
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram
 
-from omnitriton.timing import RTF_BUCKETS, SECONDS_BUCKETS, Timing
+from omnitriton.protocol.timing import RTF_BUCKETS, SECONDS_BUCKETS, Timing
 
 
 class Metrics:

@@ -26,6 +26,8 @@ def run_gateway(app: FastAPI, listener: socket.socket, grace: float = 5, stall_s
         server_header=False,
         timeout_keep_alive=75,  # longer than clients and load balancers keep an idle connection
         ws_max_size=app.state.max_body_bytes,
+        # A pong waits behind all the audio that is still unread. The kernel notices a ping that nobody acknowledges.
+        ws_ping_timeout=None,
         ws_per_message_deflate=False,  # audio hardly shrinks, and deflating it holds up every stream
     )
     server = uvicorn.Server(config)
@@ -34,8 +36,9 @@ def run_gateway(app: FastAPI, listener: socket.socket, grace: float = 5, stall_s
     try:
         yield
     finally:
-        app.state.warm, deadline = False, time.monotonic() + grace
-        while app.state.tritons.streams and time.monotonic() < deadline:  # uvicorn would close a WebSocket at once
+        app.state.warm = False
+        deadline = time.monotonic() + grace
+        while app.state.triton.streams and time.monotonic() < deadline:  # uvicorn would close a WebSocket at once
             time.sleep(0.05)
         config.timeout_graceful_shutdown = max(math.ceil(deadline - time.monotonic()), 0)
         server.should_exit = True

@@ -2,34 +2,46 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import aclosing
 
 from fastapi import Response
 from starlette.types import Message, Receive, Scope, Send
 
-from omnitriton.client import wire
 from omnitriton.gateway.errors import ApiError
-from omnitriton.gateway.framing import SSE, Pieces, event
+from omnitriton.gateway.serialization import SSE, Pieces, event
+from omnitriton.sdk import wire
 
 logger = logging.getLogger(__name__)
 
 
-class Streamed(Response):
-    """The status waits for the first piece, so a refusal is a 4xx. A later failure leaves the body unfinished.
+def _error_event(error: ApiError) -> bytes:
+    return event({"type": "error", "error": error.error})
 
-    Triton keeps all that is unread, and cannot tell. So pieces are taken as they come and wait here, to be counted.
+
+class Streamed(Response):
+    """Owns one response's unwritten pieces and the task that writes them, on the gateway's event loop.
+
+    The status waits for the first piece, so a refusal is a 4xx. A later failure leaves the body unfinished. Triton
+    keeps all that is unread, and cannot tell. So pieces are taken as they come and wait here, to be counted.
     """
 
-    def __init__(self, pieces: Pieces, media_type: str) -> None:
-        self._pieces, self.media_type, self.status_code, self.background = pieces, media_type, 200, None
+    def __init__(self, pieces: Pieces, media_type: str, failure: Callable[[ApiError], bytes] = _error_event) -> None:
+        """`failure` writes the last event of an SSE stream that fails."""
+        self._pieces = pieces
+        self._failure = failure
+        self.media_type = media_type
+        self.status_code = 200
+        self.background = None
         self.init_headers({"cache-control": "no-store", "x-accel-buffering": "no"})
         self._backlog: asyncio.Queue[Message | None] = asyncio.Queue()
         self._behind = 0  # bytes in the backlog
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         first = await anext(self._pieces, b"")
-        state, writer = scope["app"].state, asyncio.create_task(self._write(send))
-        state.tritons.streams += 1
+        state = scope["app"].state
+        writer = asyncio.create_task(self._write(send))
+        state.triton.streams += 1
         try:
             async with aclosing(self._pieces):
                 await send({"type": "http.response.start", "status": 200, "headers": self.raw_headers})
@@ -39,7 +51,7 @@ class Streamed(Response):
             self._backlog.put_nowait(None)
             await writer
         finally:
-            state.tritons.streams -= 1
+            state.triton.streams -= 1
             writer.cancel()
 
     async def _collect(self, limit: int) -> bool:
@@ -53,7 +65,7 @@ class Streamed(Response):
         except ApiError as error:
             logger.error("request %s failed in mid-stream: %s", wire.REQUEST_ID.get(), error.detail)
             if self.media_type == SSE:
-                self._add(event({"type": "error", "error": error.error}))
+                self._add(self._failure(error))
         else:
             self._add(b"", more=False)
         return True

@@ -1,4 +1,4 @@
-"""GPU kernels in the Triton language. Each is defined by its plain twin in `layers/plain.py`.
+"""GPU kernels in the Triton language. Each is defined by its plain twin in `ops/`.
 
 On Hopper they use programmatic dependent launch: a kernel starts while the ones before it still run, fetches its
 weights, and only then waits for its input. So before `wait`, a kernel writes nothing and reads nothing that another

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from omnitriton.kernels import operands
-from omnitriton.kernels.launch import begin, block, launch, prefetch, wait
+from omnitriton.kernels.launch import begin, block, launch, prefetch, shared_memory, wait
 from omnitriton.kernels.operands import Heads, Layout
 
 PAGE = tl.constexpr(operands.PAGE)
@@ -24,8 +24,10 @@ def _rotated(
         other = tl.multiple_of(tl.max_contiguous((d + D // 2) % D, (1, D // 2)), (1, D // 2))
     else:
         other = (d + D // 2) % D
-    x, partner = tl.load(starts + d, d < D, 0.0).to(tl.float32), tl.load(starts + other, d < D, 0.0).to(tl.float32)
-    cos, sin = tl.load(ROPE + tokens * 2 * D + d, d < D, 0.0), tl.load(ROPE + tokens * 2 * D + D + d, d < D, 0.0)
+    x = tl.load(starts + d, d < D, 0.0).to(tl.float32)
+    partner = tl.load(starts + other, d < D, 0.0).to(tl.float32)
+    cos = tl.load(ROPE + tokens * 2 * D + d, d < D, 0.0)
+    sin = tl.load(ROPE + tokens * 2 * D + D + d, d < D, 0.0)
     if GAINS is not None:
         scale = tl.rsqrt(tl.sum(x * x, 1) / D + EPS)[:, None]
         x *= scale * tl.load(GAINS + which * D + d, d < D, 0.0)
@@ -39,7 +41,8 @@ def _new_entry(
     EPS: tl.constexpr, LATE: tl.constexpr,
 ):  # fmt: skip
     """One token's key and value for one head, [1, BD] each."""
-    tokens, d = token + tl.zeros((1, 1), tl.int32), tl.arange(0, BD)[None, :]
+    tokens = token + tl.zeros((1, 1), tl.int32)
+    d = tl.arange(0, BD)[None, :]
     start = QKV + (tokens * (H + 2 * KV) + H + head) * D
     value = tl.load(start + KV * D + d, d < D, 0.0)
     return _rotated(start, GAINS, 1, ROPE, tokens, D, BD, EPS, LATE).to(value.dtype), value
@@ -59,7 +62,8 @@ def _store(
     EPS: tl.constexpr, LATE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
-    token, head = tl.program_id(0), tl.program_id(1)
+    token = tl.program_id(0)
+    head = tl.program_id(1)
     slot = tl.load(SLOTS + token)
     wait(PDL)
     if slot >= 0:
@@ -81,8 +85,12 @@ def _attend(
     """
     begin(PDL)
     GROUP: tl.constexpr = H // KV
-    tile, head = TILES + tl.program_id(0) * 4, tl.program_id(1)
-    first, count, index, table = tl.load(tile), tl.load(tile + 1), tl.load(tile + 2), PAGES + tl.load(tile + 3)
+    tile = TILES + tl.program_id(0) * 4
+    head = tl.program_id(1)
+    first = tl.load(tile)
+    count = tl.load(tile + 1)
+    index = tl.load(tile + 2)
+    table = PAGES + tl.load(tile + 3)
     mine = count == 1 if DECODE else count >= FEWEST
     low = 0 if WINDOW is None else tl.maximum(index - WINDOW + 1, 0)
     high = index if DECODE else index + count
@@ -98,33 +106,41 @@ def _attend(
         prefetch(CACHE + share * (PAGE * 2 * D), tl.where(wanted, PAGE * 4 * D, 0))
     wait(PDL)
     if mine:
-        lanes, d = tl.arange(0, BM)[:, None], tl.arange(0, BD)[None, :]
+        lanes = tl.arange(0, BM)[:, None]
+        d = tl.arange(0, BD)[None, :]
         within = tl.minimum(lanes // GROUP, count - 1)
-        tokens, heads = first + within, head * GROUP + lanes % GROUP
+        tokens = first + within
+        heads = head * GROUP + lanes % GROUP
         q = _rotated(QKV + (tokens * (H + 2 * KV) + heads) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
         q = q.to(QKV.dtype.element_ty)
         if DECODE:
             key, value = _new_entry(QKV, GAINS, ROPE, first, head, H, KV, D, BD, EPS, LATE)
-            peak, total = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * D**-0.5, tl.full((BM,), 1.0, tl.float32)
+            peak = tl.sum(q.to(tl.float32) * key.to(tl.float32), 1) * D**-0.5
+            total = tl.full((BM,), 1.0, tl.float32)
             acc = tl.zeros((BM, BD), tl.float32) + value
             if PARTS > 1:  # the new token belongs to the first part; in the others it weighs nothing
                 peak = tl.where(part == 0, peak, -1e30)
         else:
-            peak, total = tl.full((BM,), -1e30, tl.float32), tl.zeros((BM,), tl.float32)
+            peak = tl.full((BM,), -1e30, tl.float32)
+            total = tl.zeros((BM,), tl.float32)
             acc = tl.zeros((BM, BD), tl.float32)
         for start in range(low, high, BT):
             t = start + tl.arange(0, BT)
             slots = tl.load(table + t // PAGE, t < high, 0).to(tl.int64) * PAGE + t % PAGE
-            at, live = CACHE + (slots[:, None] * 2 * KV + head) * D + d, (t[:, None] < high) & (d < D)
-            keys, values = tl.load(at, live, 0.0), tl.load(at + KV * D, live, 0.0)
+            at = CACHE + (slots[:, None] * 2 * KV + head) * D + d
+            live = (t[:, None] < high) & (d < D)
+            keys = tl.load(at, live, 0.0)
+            values = tl.load(at + KV * D, live, 0.0)
             visible = (t[None, :] < high) & (t[None, :] <= index + within)
             if WINDOW is not None:
                 visible &= t[None, :] > index + within - WINDOW
             scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -float("inf"))
             higher = tl.maximum(peak, tl.max(scores, 1))
-            weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+            weights = tl.exp(scores - higher[:, None])
+            decay = tl.exp(peak - higher)
             acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
-            peak, total = higher, total * decay + tl.sum(weights, 1)
+            peak = higher
+            total = total * decay + tl.sum(weights, 1)
         results = (tokens * H + heads) * PARTS + part
         tl.store(OUT + results * D + d, acc / total[:, None], (lanes < count * GROUP) & (d < D))
         if PARTS > 1:
@@ -137,9 +153,11 @@ def _attend(
 def _join(MIXES, PEAKS, OUT, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.constexpr, PDL: tl.constexpr):
     """One query head's result, from those of its history's parts."""
     begin(PDL)
-    parts, d = tl.program_id(0) * PARTS + tl.arange(0, PARTS), tl.arange(0, BD)
+    parts = tl.program_id(0) * PARTS + tl.arange(0, PARTS)
+    d = tl.arange(0, BD)
     wait(PDL)
-    peaks, mixes = tl.load(PEAKS + parts), tl.load(MIXES + parts[:, None] * D + d[None, :], d[None, :] < D)
+    peaks = tl.load(PEAKS + parts)
+    mixes = tl.load(MIXES + parts[:, None] * D + d[None, :], d[None, :] < D)
     weights = tl.exp(peaks - tl.max(peaks))
     tl.store(OUT + tl.program_id(0) * D + d, tl.sum(mixes * weights[:, None], 0) / tl.sum(weights), d < D)
 
@@ -151,11 +169,18 @@ def _attend_one_page(
 ):  # fmt: skip
     """Decoding when each history fits one page: one query head, no loop and no tensor cores."""
     begin(PDL)
-    tile, head, t, d = TILES + tl.program_id(0) * 4, tl.program_id(1), tl.arange(0, PAGE)[:, None], tl.arange(0, BD)
-    token, index, slot = tl.load(tile), tl.load(tile + 2), tl.load(PAGES + tl.load(tile + 3)) * PAGE
-    at, cached = CACHE + ((slot + t) * 2 * KV + head // (H // KV)) * D + d[None, :], (t < index) & (d[None, :] < D)
+    tile = TILES + tl.program_id(0) * 4
+    head = tl.program_id(1)
+    t = tl.arange(0, PAGE)[:, None]
+    d = tl.arange(0, BD)
+    token = tl.load(tile)
+    index = tl.load(tile + 2)
+    slot = tl.load(PAGES + tl.load(tile + 3)) * PAGE
+    at = CACHE + ((slot + t) * 2 * KV + head // (H // KV)) * D + d[None, :]
+    cached = (t < index) & (d[None, :] < D)
     wait(PDL)
-    keys, values = tl.load(at, cached, 0.0), tl.load(at + KV * D, cached, 0.0)
+    keys = tl.load(at, cached, 0.0)
+    values = tl.load(at + KV * D, cached, 0.0)
     tokens = token + tl.zeros((1, 1), tl.int32)
     q = _rotated(QKV + (tokens * (H + 2 * KV) + head) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
     key, value = _new_entry(QKV, GAINS, ROPE, token, head // (H // KV), H, KV, D, BD, EPS, LATE)
@@ -172,22 +197,26 @@ def tile_tokens(heads: Heads) -> int:
 
 
 def history_parts(heads: Heads, sequences: int) -> int:
-    """How many programs should share one long history, so that a few sequences still fill the card."""
+    """How many programs should share one long history, so that a few sequences still fill the GPU."""
     return max(1, min(32, 256 // triton.next_power_of_2(sequences * heads.kv_count)))
 
 
-def plan(programs: int, decode: bool, one_page: bool) -> tuple[int, int, int]:
-    """Positions read at a time, warps and stages. The fewer the programs, the more each must have in flight."""
+def plan(programs: int, decode: bool, one_page: bool, wide: bool) -> tuple[int, int, int]:
+    """Positions read at a time, warps and stages. The fewer the programs, the more each must have in flight.
+
+    With `wide`, many query heads share a key, so a step with prompts has few programs too.
+    """
     if one_page:
         return 16, 2, 1
     if not decode:
-        return 64, 4, 2
+        return 128 if wide else 64, 4, 2
     return (128, 8, 1) if programs <= 128 else (64, 4, 2) if programs <= 256 else (32, 1, 2)
 
 
 def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: Layout) -> Tensor:
     shape = heads.count, heads.kv_count, heads.width, block(heads.width), heads.eps, heads.gains_last
-    decode, tiles = layout.tile_tokens == 1, len(layout.tiles)
+    decode = layout.tile_tokens == 1
+    tiles = len(layout.tiles)
     if not decode:
         launch(_store, (len(qkv), heads.kv_count), qkv, heads.gains, rope, cache, layout.slots, *shape, warps=1)
     out = qkv.new_empty(len(qkv), heads.count * heads.width)
@@ -197,17 +226,21 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         return out
     # In a large step that has prompts, most tiles are single tokens, for which the prompts' kernel is too wide.
     apart = not decode and not layout.one_page and tiles * heads.kv_count > MANY_PROGRAMS
-    parts, mixes, peaks = layout.parts, out, None
+    parts = layout.parts
+    mixes = out
+    peaks = None
     if parts > 1:
         mixes = qkv.new_empty(len(qkv) * heads.count, parts, heads.width, dtype=torch.float32)
         peaks = mixes.new_empty(mixes.shape[:2])
+    wide = heads.count >= 8 * heads.kv_count and shared_memory(qkv.device) > 200_000
+    breadth = max(1, block(heads.width) // 128)  # wider heads read fewer positions at a time, in the same memory
     for single in (False, True) if apart else (decode,):
-        span, warps, stages = plan(tiles * heads.kv_count * parts, single, layout.one_page)
+        span, warps, stages = plan(tiles * heads.kv_count * parts, single, layout.one_page, wide)
         rows = block((1 if single else layout.tile_tokens) * heads.count // heads.kv_count)
         launch(
             _attend, (tiles, heads.kv_count, parts), qkv, heads.gains, rope, cache, layout.slots, layout.tiles,
             layout.pages, mixes, *shape, heads.window, single, 1 + (apart and not single), rows,
-            max(16, span * 2 // qkv.element_size()), parts, peaks, warps=warps, stages=stages,
+            max(16, span * 2 // qkv.element_size() // breadth), parts, peaks, warps=max(warps, breadth), stages=stages,
         )  # fmt: skip
     if parts > 1:
         launch(_join, (len(mixes),), mixes, peaks, out, heads.width, block(heads.width), parts)

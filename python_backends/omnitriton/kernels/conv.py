@@ -25,9 +25,13 @@ def _conv(
 ):  # fmt: skip
     """X has `rate` rows for each frame. A tap that reaches back before its chunk reads the stream's STATE."""
     begin(PDL)
-    rows, n = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM), tl.program_id(0) % tl.cdiv(N, BN) * BN
-    n, source, k = n + tl.arange(0, BN), tl.minimum(rows, M - 1), tl.arange(0, BK)[None, :]
-    xs, ws = X + source * C, W + tl.minimum(n, N - 1)[:, None] * (TAPS * C) + k
+    rows = tl.program_id(0) // tl.cdiv(N, BN) * BM + tl.arange(0, BM)
+    n = tl.program_id(0) % tl.cdiv(N, BN) * BN
+    n = n + tl.arange(0, BN)
+    source = tl.minimum(rows, M - 1)
+    k = tl.arange(0, BK)[None, :]
+    xs = X + source * C
+    ws = W + tl.minimum(n, N - 1)[:, None] * (TAPS * C) + k
     if TAPS > 1:
         frame = FRAMES + source // rate * 4  # the columns are `operands.Frame`
         in_chunk = tl.load(frame + 1) * rate + source % rate
@@ -37,17 +41,20 @@ def _conv(
     BLOCKS: tl.constexpr = (C + BK - 1) // BK
     wait(PDL)
     for step in range(TAPS * BLOCKS):
-        tap, at = step // BLOCKS, step % BLOCKS * BK
+        tap = step // BLOCKS
+        at = step % BLOCKS * BK
         if TAPS > 1:
             back = (TAPS - 1 - tap) * dilation
-            starts, live = tl.where(in_chunk >= back, xs, history) - back * C, (in_stream >= back)[:, None]
+            starts = tl.where(in_chunk >= back, xs, history) - back * C
+            live = (in_stream >= back)[:, None]
             x = tl.load(starts[:, None] + at + k, live if C % BK == 0 else live & (at + k < C), 0.0)
         else:
             x = load_columns(xs[:, None] + at + k, at + k, C, C % BK == 0)
         w = load_columns(ws + tap * C + at, at + k, C, C % BK == 0)
         acc = tl.dot(x, tl.trans(w), acc, input_precision="ieee")
     columns = n[None, :]
-    cells, inside = rows[:, None] * N + columns, (rows[:, None] < M) & (columns < N)
+    cells = rows[:, None] * N + columns
+    inside = (rows[:, None] < M) & (columns < N)
     acc += tl.load(BIAS + columns, columns < N, 0.0)
     if RESIDUAL is not None:
         acc += tl.load(RESIDUAL + cells, inside, 0.0)
@@ -63,12 +70,16 @@ def _conv(
 def _carry(X, STATE, FRAMES, rate, history, C: tl.constexpr, BH: tl.constexpr, PDL: tl.constexpr):
     """For a frame that ends its chunk: the stream's state becomes its latest `history` inputs."""
     begin(PDL)
-    frame, c = FRAMES + tl.program_id(0) * 4, tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
-    state, length, last = STATE + tl.load(frame) * history * C, (tl.load(frame + 1) + 1) * rate, tl.load(frame + 3)
+    frame = FRAMES + tl.program_id(0) * 4
+    c = tl.program_id(1) * 128 + tl.arange(0, 128)[None, :]
+    state = STATE + tl.load(frame) * history * C
+    length = (tl.load(frame + 1) + 1) * rate
+    last = tl.load(frame + 3)
     wait(PDL)
     if last != 0:
         h = tl.arange(0, BH)[:, None]
-        live, fresh = (h < history) & (c < C), history - h <= length
+        live = (h < history) & (c < C)
+        fresh = history - h <= length
         new = tl.load(X + ((tl.program_id(0) + 1) * rate - history + h) * C + c, live & fresh, 0.0)
         old = tl.load(state + (h + length) * C + c, live & ~fresh, 0.0)
         tl.debug_barrier()
@@ -76,8 +87,11 @@ def _carry(X, STATE, FRAMES, rate, history, C: tl.constexpr, BH: tl.constexpr, P
 
 
 def conv(x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None, raw: Tensor | None, plan: Plan) -> Tensor:
-    m, (n, taps, c), history = len(x), layer.weight.shape, layer.state.shape[1]
-    y, rate = x.new_empty(m, n, dtype=torch.float32 if n == 1 else None), m // len(frames)
+    m = len(x)
+    (n, taps, c) = layer.weight.shape
+    history = layer.state.shape[1]
+    y = x.new_empty(m, n, dtype=torch.float32 if n == 1 else None)
+    rate = m // len(frames)
     launch(
         _conv, (triton.cdiv(m, plan.rows) * triton.cdiv(n, plan.columns),), x, layer.weight, layer.bias, layer.snake,
         layer.state if history else None, frames, residual, raw, y, m, rate, layer.dilation, layer.skip, c, n, taps,

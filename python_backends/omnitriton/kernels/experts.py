@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, swiglu, wait
+from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, shared_memory, swiglu, wait
 from omnitriton.kernels.operands import Experts
 
 FEW_TOKENS = 2
@@ -26,22 +26,29 @@ def _route(
     Of the E routed experts, HERE are on this rank, from FIRST on. The others get a weight of zero.
     """
     begin(PDL)
-    token, e, p, k = tl.program_id(0), tl.arange(0, BE), tl.arange(0, BP), tl.arange(0, BK)
-    live, row = tl.load(SLOTS + token) >= 0, LOGITS + token * (E + (1 if SHARED > 0 else 0))
+    token = tl.program_id(0)
+    e = tl.arange(0, BE)
+    p = tl.arange(0, BP)
+    k = tl.arange(0, BK)
+    live = tl.load(SLOTS + token) >= 0
+    row = LOGITS + token * (E + (1 if SHARED > 0 else 0))
     wait(PDL)
     logits = tl.load(row + e, e < E, -float("inf"))
     x = tl.load(X + token * K + k, k < K, 0.0).to(tl.float32)
     odds = tl.where(e < E, tl.exp(logits - tl.max(logits)), -1.0)
     total = tl.sum(tl.maximum(odds, 0.0))
-    chosen, weights = E + p - TOP, tl.zeros((BP,), tl.float32)
+    chosen = E + p - TOP
+    weights = tl.zeros((BP,), tl.float32)
     for place in tl.static_range(TOP):
         best, expert = tl.max(odds, 0, return_indices=True)
-        chosen, weights = tl.where(p == place, tl.minimum(expert, E - 1), chosen), tl.where(p == place, best, weights)
+        chosen = tl.where(p == place, tl.minimum(expert, E - 1), chosen)
+        weights = tl.where(p == place, best, weights)
         odds = tl.where(e == expert, -1.0, odds)
     weights /= tl.sum(weights) if RENORMALISE else total
     if SHARED > 0:
         weights = tl.where(p < TOP, weights, tl.sigmoid(tl.load(row + E)))
-    pairs, real = token * (TOP + SHARED) + p, p < TOP + SHARED
+    pairs = token * (TOP + SHARED) + p
+    real = p < TOP + SHARED
     if HERE < E:
         held = (p >= TOP) | ((chosen >= FIRST) & (chosen < FIRST + HERE))
         chosen = tl.where(held, chosen - tl.where(p < TOP, FIRST, E - HERE), 0)
@@ -61,8 +68,11 @@ def _up_by_pair(
     BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
-    tile, pair, k = tl.program_id(0), tl.program_id(1), tl.arange(0, BK)[None, :]
-    rows, halves = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+    tile = tl.program_id(0)
+    pair = tl.program_id(1)
+    k = tl.arange(0, BK)[None, :]
+    rows = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
+    halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
     wait(PDL)
     w = load_columns(UP + tl.load(CHOSEN + pair).to(tl.int64) * (N * K) + rows[:, None] * K + k, k, K, K == BK)
     x = load_columns(X + pair // P * K + k, k, K, K == BK)
@@ -77,8 +87,10 @@ def _down_by_token(
 ):  # fmt: skip
     """BN outputs of one token, summed over all its experts and added to X."""
     begin(PDL)
-    token, n = tl.program_id(1), tl.program_id(0) * BN + tl.arange(0, BN)
-    p, k = tl.arange(0, BP)[None, :, None], tl.arange(0, BK)[None, None, :]
+    token = tl.program_id(1)
+    n = tl.program_id(0) * BN + tl.arange(0, BN)
+    p = tl.arange(0, BP)[None, :, None]
+    k = tl.arange(0, BK)[None, None, :]
     live = (p < P) & (k < K)
     wait(PDL)
     experts = tl.load(CHOSEN + token * P + p, p < P, 0).to(tl.int64)
@@ -95,8 +107,10 @@ def _by_expert(
 ):  # fmt: skip
     """BN outputs of one expert for all its pairs. X has a row for each token if UP, else for each pair."""
     begin(PDL)
-    tile, expert = tl.program_id(0), tl.num_programs(1) - 1 - tl.program_id(1)  # the shared ones have most to do
-    n, k = tile * BN + tl.arange(0, BN), tl.arange(0, BK)[None, :]
+    tile = tl.program_id(0)
+    expert = tl.num_programs(1) - 1 - tl.program_id(1)  # the shared ones have most to do
+    n = tile * BN + tl.arange(0, BN)
+    k = tl.arange(0, BK)[None, :]
     ws = W + expert.to(tl.int64) * (N * K) + tl.minimum(n, N - 1)[:, None] * K + k
     wait(PDL)
     count = tl.minimum(tl.load(COUNTS + expert), T)
@@ -104,11 +118,14 @@ def _by_expert(
         m = start + tl.arange(0, BM)
         pairs = tl.load(MEMBERS + expert * T + tl.minimum(m, count - 1))
         source = pairs // P if UP else pairs
-        xs, acc = X + source[:, None] * K + k, tl.zeros((BN, BM), tl.float32)
+        xs = X + source[:, None] * K + k
+        acc = tl.zeros((BN, BM), tl.float32)
         for at in range(0, K, BK):
-            x, w = load_columns(xs + at, k + at, K, K % BK == 0), load_columns(ws + at, k + at, K, K % BK == 0)
+            x = load_columns(xs + at, k + at, K, K % BK == 0)
+            w = load_columns(ws + at, k + at, K, K % BK == 0)
             acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
-        out, live = tl.trans(acc) * tl.load(FACTORS + source)[:, None], m[:, None] < count
+        out = tl.trans(acc) * tl.load(FACTORS + source)[:, None]
+        live = m[:, None] < count
         if UP:
             halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
             tl.store(Y + pairs[:, None] * (N // 2) + halves, swiglu(out, BM, BN), live & (halves < N // 2))
@@ -122,7 +139,9 @@ def _combine(
     BE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
-    token, n, p = tl.program_id(0), tl.program_id(1) * 512 + tl.arange(0, 512), tl.arange(0, BP)[:, None]
+    token = tl.program_id(0)
+    n = tl.program_id(1) * 512 + tl.arange(0, 512)
+    p = tl.arange(0, BP)[:, None]
     live = tl.load(SLOTS + token) >= 0
     wait(PDL)
     if WEIGHTS is not None:  # another rank's experts wrote nothing
@@ -133,24 +152,28 @@ def _combine(
         tl.store(COUNTS + tl.arange(0, BE), 0, tl.arange(0, BE) < E)
 
 
-def plan(rows_per_expert: float, k: int) -> tuple[int, int, int, int, int]:
+def plan(rows_per_expert: float, shared_bytes: int) -> tuple[int, int, int, int, int]:
     """BM, BN, BK, warps and stages of a grouped product."""
     if rows_per_expert <= 8:
         return 16, 64, 128, 4, 4
+    if rows_per_expert > 48 and shared_bytes > 200_000:
+        return 128, 256, 64, 8, 3
     return (32, 64, 128, 4, 3) if rows_per_expert <= 24 else (64, 128, 64, 4, 3)
 
 
 def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
     """Adds the experts' output to `into`. `logits` are the router's."""
-    tokens, (total, width, inner), each = len(x), layer.down.shape, layer.top_k + layer.shared
-    routed, span = layer.routed, triton.next_power_of_2(each)
+    tokens = len(x)
+    (total, width, inner) = layer.down.shape
+    each = layer.top_k + layer.shared
+    routed = layer.routed
+    span = triton.next_power_of_2(each)
     few = tokens <= FEW_TOKENS and span * block(inner) <= WIDEST_TOKEN
-    chosen, members = slots.new_empty(tokens, each), None if few else slots.new_empty(total, tokens)
-    weights, scales, hidden = (
-        logits.new_empty(tokens, each),
-        logits.new_empty(tokens),
-        x.new_empty(tokens * each, inner),
-    )
+    chosen = slots.new_empty(tokens, each)
+    members = None if few else slots.new_empty(total, tokens)
+    weights = logits.new_empty(tokens, each)
+    scales = logits.new_empty(tokens)
+    hidden = x.new_empty(tokens * each, inner)
     launch(
         _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width,
         block(width), layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise,
@@ -167,7 +190,7 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tens
     parts = x.new_empty(tokens * each, width)
     for source, weight, factors, target in ((x, layer.up, scales, hidden), (hidden, layer.down, weights, parts)):
         _, n, k = weight.shape
-        bm, bn, bk, warps, stages = plan(tokens * layer.top_k / routed, k)
+        bm, bn, bk, warps, stages = plan(tokens * layer.top_k / routed, shared_memory(x.device))
         launch(
             _by_expert, (triton.cdiv(n, bn), total), source, weight, factors, layer.counts, members, target, tokens,
             each, n, k, source is x, bm, bn, depth(x, k, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,

@@ -1,4 +1,4 @@
-"""Kernels for flow-matching voices. layers/flow_ops.py defines what each computes."""
+"""Kernels for flow-matching voices. ops/flow.py defines what each computes."""
 
 import torch
 import triton
@@ -17,7 +17,8 @@ def _modulate(
 ):
     begin(PDL)
     n = tl.arange(0, BN)
-    at, live = tl.program_id(0) * N + n, n < N
+    at = tl.program_id(0) * N + n
+    live = n < N
     wait(PDL)
     x = tl.load(X + at, live, 0.0)
     if BRANCH is not None:
@@ -34,11 +35,14 @@ def _rotate(QKV, ANGLES, frames, ROW: tl.constexpr, D: tl.constexpr, BD: tl.cons
     """One frame's first query and first key, which lie side by side and have D pairs together."""
     begin(PDL)
     pair = tl.arange(0, BD)
-    at, live = QKV + tl.program_id(0) * ROW + 2 * pair, pair < D
+    at = QKV + tl.program_id(0) * ROW + 2 * pair
+    live = pair < D
     wait(PDL)
     angles = tl.load(ANGLES + tl.program_id(0) % frames * (D // 2) + pair % (D // 2))
-    cos, sin = tl.cos(angles), tl.sin(angles)
-    real, imaginary = tl.load(at, live).to(tl.float32), tl.load(at + 1, live).to(tl.float32)
+    cos = tl.cos(angles)
+    sin = tl.sin(angles)
+    real = tl.load(at, live).to(tl.float32)
+    imaginary = tl.load(at + 1, live).to(tl.float32)
     tl.debug_barrier()  # several threads may hold one pair
     tl.store(at, real * cos - imaginary * sin, live)
     tl.store(at + 1, imaginary * cos + real * sin, live)
@@ -51,25 +55,36 @@ def _attend(
 ):  # fmt: skip
     """One head of one tile of a window. It reads only the keys that some frame of the tile can see."""
     begin(PDL)
-    first, head, window = tl.program_id(0) * BT, tl.program_id(1), tl.program_id(2)
-    rows, d = first + tl.arange(0, BT)[:, None], tl.arange(0, BD)[None, :]
-    base, mine = QKV + (window * frames * H + head) * 3 * D + d, (rows < frames) & (d < D)
+    first = tl.program_id(0) * BT
+    head = tl.program_id(1)
+    window = tl.program_id(2)
+    rows = first + tl.arange(0, BT)[:, None]
+    d = tl.arange(0, BD)[None, :]
+    base = QKV + (window * frames * H + head) * 3 * D + d
+    mine = (rows < frames) & (d < D)
     wait(PDL)
     low = tl.maximum(first // BLOCK - back, 0) * BLOCK
     high = tl.minimum(((first + BT - 1) // BLOCK + ahead + 1) * BLOCK, tl.load(LENGTHS + window).to(tl.int32))
-    earliest, latest = (rows // BLOCK - back) * BLOCK, tl.minimum((rows // BLOCK + ahead + 1) * BLOCK, high)
+    earliest = (rows // BLOCK - back) * BLOCK
+    latest = tl.minimum((rows // BLOCK + ahead + 1) * BLOCK, high)
     q = tl.load(base + rows * (3 * H * D), mine, 0.0)
-    peak, total, acc = tl.full((BT,), -1e30, tl.float32), tl.zeros((BT,), tl.float32), tl.zeros((BT, BD), tl.float32)
+    peak = tl.full((BT,), -1e30, tl.float32)
+    total = tl.zeros((BT,), tl.float32)
+    acc = tl.zeros((BT, BD), tl.float32)
     for start in range(low, high, BT):
         t = start + tl.arange(0, BT)
-        at, live = base + t[:, None] * (3 * H * D), (t[:, None] < high) & (d < D)
-        keys, values = tl.load(at + D, live, 0.0), tl.load(at + 2 * D, live, 0.0)
+        at = base + t[:, None] * (3 * H * D)
+        live = (t[:, None] < high) & (d < D)
+        keys = tl.load(at + D, live, 0.0)
+        values = tl.load(at + 2 * D, live, 0.0)
         visible = (t[None, :] >= earliest) & (t[None, :] < latest)
         scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -float("inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, decay = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights = tl.exp(scores - higher[:, None])
+        decay = tl.exp(peak - higher)
         acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
-        peak, total = higher, total * decay + tl.sum(weights, 1)
+        peak = higher
+        total = total * decay + tl.sum(weights, 1)
     tl.store(OUT + ((window * frames + rows) * H + head) * D + d, acc / tl.maximum(total, 1e-30)[:, None], mine)
 
 
@@ -80,9 +95,13 @@ def _mix_grouped(
 ):  # fmt: skip
     """One group of G channels, for one tile of a window."""
     begin(PDL)
-    rows, first, g = tl.program_id(0) * BT + tl.arange(0, BT)[:, None], tl.program_id(1) * G, tl.arange(0, BG)
-    cells, live = (tl.program_id(2) * frames + rows) * N + first + g[None, :], (rows < frames) & (g[None, :] < G)
-    ws, acc = W + (first + tl.minimum(g, G - 1))[:, None] * (TAPS * G) + g[None, :], tl.zeros((BT, BG), tl.float32)
+    rows = tl.program_id(0) * BT + tl.arange(0, BT)[:, None]
+    first = tl.program_id(1) * G
+    g = tl.arange(0, BG)
+    cells = (tl.program_id(2) * frames + rows) * N + first + g[None, :]
+    live = (rows < frames) & (g[None, :] < G)
+    ws = W + (first + tl.minimum(g, G - 1))[:, None] * (TAPS * G) + g[None, :]
+    acc = tl.zeros((BT, BG), tl.float32)
     wait(PDL)
     for tap in range(TAPS):
         x = tl.load(X + cells - (TAPS - 1 - tap) * N, live & (rows >= TAPS - 1 - tap), 0.0)
@@ -102,17 +121,20 @@ def _snake(x, frequency, amplitude):
 def _double(X, LENGTHS, TAPS, SNAKE, Y, channels, samples, HALF: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr):
     """Each input gives an even and an odd output, from every other one of the 2 * HALF taps."""
     begin(PDL)
-    row, t = tl.program_id(0), tl.program_id(1) * BT + tl.arange(0, BT)
+    row = tl.program_id(0)
+    t = tl.program_id(1) * BT + tl.arange(0, BT)
     wait(PDL)
     last = tl.load(LENGTHS + row // channels).to(tl.int32) - 1
-    even, odd = tl.zeros((BT,), tl.float32), tl.zeros((BT,), tl.float32)
+    even = tl.zeros((BT,), tl.float32)
+    odd = tl.zeros((BT,), tl.float32)
     for tap in tl.static_range(HALF + 1):
         x = 2 * tl.load(X + row * samples + tl.minimum(tl.maximum(t + tap - HALF // 2, 0), last))
         if tap < HALF:
             even += x * tl.load(TAPS + 2 * tap)
         if tap > 0:
             odd += x * tl.load(TAPS + 2 * tap - 1)
-    frequency, amplitude = tl.load(SNAKE + row % channels), tl.load(SNAKE + channels + row % channels)
+    frequency = tl.load(SNAKE + row % channels)
+    amplitude = tl.load(SNAKE + channels + row % channels)
     tl.store(Y + 2 * (row * samples + t), _snake(even, frequency, amplitude), t < samples)
     tl.store(Y + 2 * (row * samples + t) + 1, _snake(odd, frequency, amplitude), t < samples)
 
@@ -120,43 +142,53 @@ def _double(X, LENGTHS, TAPS, SNAKE, Y, channels, samples, HALF: tl.constexpr, B
 @triton.jit(do_not_specialize=["channels", "samples"])
 def _halve(X, LENGTHS, TAPS, Y, channels, samples, HALF: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr):
     begin(PDL)
-    row, t = tl.program_id(0), tl.program_id(1) * BT + tl.arange(0, BT)
+    row = tl.program_id(0)
+    t = tl.program_id(1) * BT + tl.arange(0, BT)
     wait(PDL)
-    length, total = tl.load(LENGTHS + row // channels).to(tl.int32), tl.zeros((BT,), tl.float32)
+    length = tl.load(LENGTHS + row // channels).to(tl.int32)
+    total = tl.zeros((BT,), tl.float32)
     for tap in tl.static_range(2 * HALF):
         at = tl.minimum(tl.maximum(2 * t + tap + 1 - HALF, 0), 2 * length - 1)
         total += tl.load(X + 2 * row * samples + at) * tl.load(TAPS + tap)
     tl.store(Y + row * samples + t, tl.where(t < length, total, 0.0), t < samples)
 
 
-def modulate(
+def adaptive_norm(
     x: Tensor, branch: Tensor | None, gate: Tensor | None, scale: Tensor, shift: Tensor, eps: float, dtype: torch.dtype
 ) -> Tensor:
-    y, width = torch.empty_like(x, dtype=dtype), x.shape[-1]
+    y = torch.empty_like(x, dtype=dtype)
+    width = x.shape[-1]
     launch(_modulate, (x.numel() // width,), x, branch, gate, scale, shift, y, width, eps, block(width))
     return y
 
 
 def block_attention(qkv: Tensor, angles: Tensor, lengths: Tensor, size: int, back: int, ahead: int) -> Tensor:
     windows, frames, heads, _, head = qkv.shape
-    out, reach = qkv.new_empty(windows, frames, heads * head), (min(back, frames), min(ahead, frames))
+    out = qkv.new_empty(windows, frames, heads * head)
+    reach = (min(back, frames), min(ahead, frames))
     launch(_rotate, (windows * frames,), qkv, angles, frames, 3 * heads * head, head, block(head), warps=1)
-    grid, shape = (triton.cdiv(frames, TILE), heads, windows), (size, heads, head, block(head), TILE)
+    grid = (triton.cdiv(frames, TILE), heads, windows)
+    shape = (size, heads, head, block(head), TILE)
     launch(_attend, grid, qkv, lengths, out, frames, *reach, *shape, stages=2)
     return out
 
 
 def mix_grouped(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    (windows, frames, width), (_, taps, group), y = x.shape, weight.shape, torch.empty_like(x)
+    (windows, frames, width) = x.shape
+    (_, taps, group) = weight.shape
+    y = torch.empty_like(x)
     grid = triton.cdiv(frames, TILE), width // group, windows
     launch(_mix_grouped, grid, x, weight, bias, y, frames, width, group, taps, block(group), TILE, stages=3)
     return y
 
 
 def smooth_snake(x: Tensor, lengths: Tensor, snake: Tensor, taps: Tensor) -> Tensor:
-    x, (rows, channels, samples) = x.contiguous(), x.shape
-    doubled, y = x.new_empty(rows, channels, 2 * samples), torch.empty_like(x)
-    grid, shape = (rows * channels, triton.cdiv(samples, SAMPLES)), (channels, samples, len(taps) // 2, SAMPLES)
+    (rows, channels, samples) = x.shape
+    x = x.contiguous()
+    doubled = x.new_empty(rows, channels, 2 * samples)
+    y = torch.empty_like(x)
+    grid = (rows * channels, triton.cdiv(samples, SAMPLES))
+    shape = (channels, samples, len(taps) // 2, SAMPLES)
     launch(_double, grid, x, lengths, taps, snake, doubled, *shape)
     launch(_halve, grid, doubled, lengths, taps, y, *shape)
     return y

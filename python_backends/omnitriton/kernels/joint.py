@@ -1,4 +1,4 @@
-"""The kernels of a joint-attention block, whose twins are in `layers/joint_ops.py`.
+"""The kernels of a joint-attention block, whose twins are in `ops/joint.py`.
 
 No length is a compile-time constant, so a new size or prompt never waits for a compiler or a planner.
 """
@@ -21,8 +21,10 @@ def _modulate(
     GATE: tl.constexpr, SHIFT: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr,
 ):  # fmt: skip
     """Adds `y` unless GATE is negative, and normalises unless SHIFT is."""
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
-    inside, at = columns < WIDTH, row * WIDTH + columns
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    at = row * WIDTH + columns
     mods += tl.load(groups + row) * (6 * WIDTH) + columns
     values = tl.load(x + at, inside, 0.0).to(tl.float32)
     if GATE >= 0:
@@ -39,7 +41,9 @@ def _modulate(
 def modulate(x: Tensor, y: Tensor | None, mods: Tensor, half: int, groups: Tensor, eps: float) -> tuple[Tensor, Tensor]:
     summed = x if y is None else torch.empty_like(x)
     normed = torch.empty_like(x) if half < 2 else summed
-    gate, shift, width = -1 if y is None else 3 * (half - 1) + GATE, 3 * half if half < 2 else -1, x.shape[1]
+    gate = -1 if y is None else 3 * (half - 1) + GATE
+    shift = 3 * half if half < 2 else -1
+    width = x.shape[1]
     _modulate[(len(x),)](
         x, x if y is None else y, summed, normed, mods, groups, eps, gate, shift, width, block(width), num_warps=4
     )
@@ -52,15 +56,19 @@ def _turn(
     COUNT: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, CENTRED: tl.constexpr, HALVES: tl.constexpr,
 ):  # fmt: skip
     """A program has one row's queries, or its keys."""
-    row, kind = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    heads, columns, pairs = tl.arange(0, HEADS)[:, None], tl.arange(0, WIDTH)[None, :], tl.arange(0, WIDTH // 2)
+    row = tl.program_id(0).to(tl.int64)
+    kind = tl.program_id(1)
+    heads = tl.arange(0, HEADS)[:, None]
+    columns = tl.arange(0, WIDTH)[None, :]
+    pairs = tl.arange(0, WIDTH // 2)
     place = qkv + ((row * 3 + kind) * COUNT + heads) * WIDTH + columns
     values = tl.load(place, heads < COUNT, 0.0).to(tl.float32)
     if CENTRED:
         values -= tl.sum(values, 1)[:, None] / WIDTH
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
     values *= tl.load(gains + (tl.where(row < text_rows, 0, 2) + kind) * WIDTH + columns).to(tl.float32)
-    cos, sin = tl.load(rope + row * WIDTH + pairs)[None, :], tl.load(rope + row * WIDTH + WIDTH // 2 + pairs)[None, :]
+    cos = tl.load(rope + row * WIDTH + pairs)[None, :]
+    sin = tl.load(rope + row * WIDTH + WIDTH // 2 + pairs)[None, :]
     if HALVES:
         a, b = tl.split(tl.permute(tl.reshape(values, (HEADS, 2, WIDTH // 2)), (0, 2, 1)))
         turned = tl.permute(tl.join(a * cos - b * sin, a * sin + b * cos), (0, 2, 1))
@@ -70,7 +78,7 @@ def _turn(
     tl.store(place, tl.reshape(turned, (HEADS, WIDTH)), heads < COUNT)
 
 
-def turn(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
+def qk_norm_rope(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
     shape = heads.count, heads.width, triton.next_power_of_2(heads.count), heads.centred, heads.halves
     _turn[(len(packing.rope), 2)](qkv, gains, packing.rope, packing.text_rows, heads.eps, *shape, num_warps=4)
 
@@ -79,7 +87,8 @@ def turn(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> Non
 def _absorb(scores, values, scale, top, total, mixed):
     """One step of the running softmax, in base 2."""
     new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+    weights = tl.exp2(scores * scale - new_top[:, None])
+    fade = tl.exp2(top - new_top)
     mixed = tl.dot(weights.to(values.dtype), values, mixed * fade[:, None], input_precision="ieee")
     return new_top, total * fade + tl.sum(weights, 1), mixed
 
@@ -92,10 +101,12 @@ def _attend(
     """A picture's whole blocks of keys come through the copy engine. The other keys are masked."""
     tiles += tl.program_id(0) * 8
     head = tl.program_id(1) * WIDTH
-    queries, columns = tl.load(tiles) + tl.arange(0, TILE)[:, None], head + tl.arange(0, WIDTH)[None, :]
+    queries = tl.load(tiles) + tl.arange(0, TILE)[:, None]
+    columns = head + tl.arange(0, WIDTH)[None, :]
     wanted = queries < tl.load(tiles + 1)
     q = tl.load(qkv + queries.to(tl.int64) * (3 * ALL) + columns, wanted, 0.0)
-    top, total = tl.full((TILE,), -float("inf"), tl.float32), tl.zeros((TILE,), tl.float32)
+    top = tl.full((TILE,), -float("inf"), tl.float32)
+    total = tl.zeros((TILE,), tl.float32)
     mixed = tl.zeros((TILE, WIDTH), tl.float32)
     first = tl.load(tiles + 2)
     whole = first + (tl.load(tiles + 3) - first) // KEYS * KEYS
@@ -106,16 +117,18 @@ def _attend(
         stop = tl.load(tiles + 3 + 2 * part)
         for at in tl.range(tl.where(part == 0, whole, tl.load(tiles + 2 + 2 * part)), stop, KEYS, num_stages=1):
             keys = at + tl.arange(0, KEYS)
-            place, real = qkv + keys.to(tl.int64)[:, None] * (3 * ALL) + columns, keys < stop
+            place = qkv + keys.to(tl.int64)[:, None] * (3 * ALL) + columns
+            real = keys < stop
             scores = tl.dot(q, tl.load(place + ALL, real[:, None], 0.0).T, input_precision="ieee")
             scores = tl.where(real[None, :], scores, -float("inf"))
             top, total, mixed = _absorb(scores, tl.load(place + 2 * ALL, real[:, None], 0.0), scale, top, total, mixed)
     tl.store(out + queries.to(tl.int64) * ALL + columns, mixed / total[:, None], wanted)
 
 
-def attend(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
+def joint_attention(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
     out = qkv.new_empty(len(packing.rope), heads.count * heads.width)
-    blocks, scale = TensorDescriptor.from_tensor(qkv, [KEYS, heads.width]), heads.width**-0.5 * 1.4426950408889634
+    blocks = TensorDescriptor.from_tensor(qkv, [KEYS, heads.width])
+    scale = heads.width**-0.5 * 1.4426950408889634
     # Two programs this small fit a multiprocessor, where one's softmax overlaps the other's products.
     _attend[(len(packing.tiles), heads.count)](
         qkv, blocks, out, packing.tiles, scale, out.shape[1], heads.width, TILE, KEYS,
@@ -126,7 +139,8 @@ def attend(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
 
 @triton.jit
 def _quantise(x, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl.constexpr):
-    row, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
     values = tl.load(x + row * WIDTH + columns, columns < WIDTH, 0.0).to(tl.float32)
     if GELU:  # the tanh form, as a sigmoid
         values *= tl.sigmoid(1.5957691216057308 * (values + 0.044715 * values * values * values))
@@ -135,8 +149,9 @@ def _quantise(x, out, scales, WIDTH: tl.constexpr, BLOCK: tl.constexpr, GELU: tl
     tl.store(scales + row, scale)
 
 
-def quantise(x: Tensor, gelu: bool) -> tuple[Tensor, Tensor]:
-    out, scales = torch.empty_like(x, dtype=torch.float8_e4m3fn), x.new_empty(len(x), 1, dtype=torch.float32)
+def quantise(x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
+    out = torch.empty_like(x, dtype=torch.float8_e4m3fn)
+    scales = x.new_empty(len(x), 1, dtype=torch.float32)
     width = x.shape[1]
     _quantise[(len(x),)](x, out, scales, width, block(width), gelu, num_warps=4 if width <= 4096 else 8)
     return out, scales

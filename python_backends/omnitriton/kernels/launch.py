@@ -1,4 +1,4 @@
-"""Launching a kernel, with programmatic dependent launch where the card has it."""
+"""Launching a kernel, with programmatic dependent launch where the GPU has it."""
 
 from functools import cache
 from typing import Any
@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
-AFTER_WAIT, AT_ONCE = 1, 2  # when a kernel lets the next one start
+AFTER_WAIT = 1  # when a kernel lets the next one start
+AT_ONCE = 2
 
 
 @cache
@@ -84,3 +85,10 @@ def load_columns(pointers, columns, LIMIT: tl.constexpr, EVEN: tl.constexpr):
 def swiglu(pairs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
     return gate * tl.sigmoid(gate) * up
+
+
+@triton.jit
+def geglu(pairs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
+    """With GELU's tanh form, written as a sigmoid."""
+    gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
+    return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up

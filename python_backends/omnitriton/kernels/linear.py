@@ -5,19 +5,23 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import begin, block, launch, load_columns, prefetch, swiglu, wait
-from omnitriton.kernels.operands import Epilogue, Linear
+from omnitriton.kernels.launch import begin, block, geglu, launch, load_columns, prefetch, swiglu, wait
+from omnitriton.kernels.operands import GATED, Epilogue, Linear
 from omnitriton.kernels.plans import Plan
 
 
 @triton.jit
 def _finish(acc, BIAS, Y, rows, M, tile, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
-    columns, live = tile * BN + tl.arange(0, BN)[None, :], rows[:, None] < M
+    columns = tile * BN + tl.arange(0, BN)[None, :]
+    live = rows[:, None] < M
     if BIAS is not None:
         acc += tl.load(BIAS + columns, columns < N, 0.0)
     if EPILOGUE == "swiglu":
         halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
         tl.store(Y + rows[:, None] * (N // 2) + halves, swiglu(acc, BM, BN), live & (halves < N // 2))
+    elif EPILOGUE == "geglu":
+        halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+        tl.store(Y + rows[:, None] * (N // 2) + halves, geglu(acc, BM, BN), live & (halves < N // 2))
     else:
         tl.store(Y + rows[:, None] * N + columns, acc, live & (columns < N))
 
@@ -56,8 +60,10 @@ def _resident(
     SLICES: tl.constexpr = 0 if BM == 1 else WARPS
     TAIL: tl.constexpr = BK // 4 if 4 * K <= 3 * BK and BK >= 64 * WARPS else 0
     MAIN: tl.constexpr = BK // 2 if TAIL else BK
-    rows, tile = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1)
-    columns, source = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tl.minimum(rows, M - 1)
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    tile = tl.program_id(1)
+    columns = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
+    source = tl.minimum(rows, M - 1)
     w = _slab(W, columns, K, 0, MAIN, SLICES, "evict_first")
     if TAIL:
         w_tail = _slab(W, columns, K, MAIN, TAIL, SLICES, "evict_first")
@@ -98,19 +104,24 @@ def _tiled(
     """
     begin(PDL)
     SPAN: tl.constexpr = K // SPLIT
-    rows, tile, part = tl.program_id(0) * BM + tl.arange(0, BM), tl.program_id(1), tl.program_id(2)
+    rows = tl.program_id(0) * BM + tl.arange(0, BM)
+    tile = tl.program_id(1)
+    part = tl.program_id(2)
     if PDL > 0 and SPAN % 8 == 0:
         thread = tl.arange(0, 32 * WARPS)
         wanted = (thread < BN) & (tile * BN + thread < N) & (tl.program_id(0) == 0)
         prefetch(W + (tile * BN + thread) * K + part * SPAN, tl.where(wanted, 2 * min(SPAN, 2048), 0))
     wait(PDL)
-    columns, source = tl.minimum(tile * BN + tl.arange(0, BN), N - 1), tl.minimum(rows, M - 1)
+    columns = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
+    source = tl.minimum(rows, M - 1)
     k = part * SPAN + tl.arange(0, BK)[None, :]
-    xs, ws = X + source[:, None] * K + k, W + columns[:, None] * K + k
+    xs = X + source[:, None] * K + k
+    ws = W + columns[:, None] * K + k
     SWAP: tl.constexpr = BM < 64 and BN >= 64  # Hopper's tensor cores want 64 rows: let the weights supply them
     acc = tl.zeros((BN, BM) if SWAP else (BM, BN), tl.float32)
     for at in range(0, SPAN, BK):
-        x, w = load_columns(xs + at, k + at, K, K % BK == 0), load_columns(ws + at, k + at, K, K % BK == 0)
+        x = load_columns(xs + at, k + at, K, K % BK == 0)
+        w = load_columns(ws + at, k + at, K, K % BK == 0)
         if SWAP:
             acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
         else:
@@ -148,9 +159,25 @@ def _normalise(X, Y, K: tl.constexpr, EPS: tl.constexpr, BK: tl.constexpr, PDL: 
 
 
 @triton.jit
+def _add_normalised(BRANCH, GAIN, Y, NORMED, N: tl.constexpr, EPS: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr):
+    begin(PDL)
+    n = tl.arange(0, BN)
+    at = tl.program_id(0) * N + n
+    gain = tl.load(GAIN + n, n < N, 0.0).to(tl.float32)
+    wait(PDL)
+    branch = tl.load(BRANCH + at, n < N, 0.0).to(tl.float32)
+    total = tl.load(Y + at, n < N, 0.0).to(tl.float32)
+    total += branch * tl.rsqrt(tl.sum(branch * branch) / N + EPS) * gain
+    tl.store(Y + at, total, n < N)
+    tl.store(NORMED + at, total * tl.rsqrt(tl.sum(total * total) / N + EPS), n < N)
+
+
+@triton.jit
 def _embed(IDS, TABLE, Y, stride, PARTS: tl.constexpr, K: tl.constexpr, BP: tl.constexpr, PDL: tl.constexpr):
     begin(PDL)
-    row, part, k = tl.program_id(0), tl.arange(0, BP)[:, None], tl.program_id(1) * 256 + tl.arange(0, 256)[None, :]
+    row = tl.program_id(0)
+    part = tl.arange(0, BP)[:, None]
+    k = tl.program_id(1) * 256 + tl.arange(0, 256)[None, :]
     wait(PDL)
     ids = tl.load(IDS + row * stride + part, part < PARTS, -1).to(tl.int64)
     vectors = tl.load(TABLE + ids * K + k, (ids >= 0) & (k < K), 0.0)
@@ -158,9 +185,11 @@ def _embed(IDS, TABLE, Y, stride, PARTS: tl.constexpr, K: tl.constexpr, BP: tl.c
 
 
 def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, plan: Plan) -> Tensor:
-    m, (n, k), eps = len(x), layer.weight.shape, layer.eps
+    m = len(x)
+    (n, k) = layer.weight.shape
+    eps = layer.eps
     if into is None:
-        columns = n // 2 if epilogue == "swiglu" else n
+        columns = n // 2 if epilogue in GATED else n
         into = x.new_empty(m, columns, dtype=torch.float32 if epilogue == "logits" else None)
     operands: tuple[object, ...]
     if plan.split > 1:
@@ -176,11 +205,19 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
 
 def add_in_parts(x: Tensor, layer: Linear, into: Tensor, eps: float, plan: Plan) -> Tensor:
     """Adds the product, split along its inner axis, to `into`. Returns that sum normalised."""
-    m, (n, k) = len(x), layer.weight.shape
-    parts, normed = x.new_empty(plan.split, m, n, dtype=torch.float32), torch.empty_like(into)
+    m = len(x)
+    (n, k) = layer.weight.shape
+    parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
+    normed = torch.empty_like(into)
     operands = x, layer.weight, None, parts, m, n, k, "store"
     launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, plan.split, **plan.launch)
     launch(_add_parts, (m,), parts, into, normed, m, n, plan.split, eps, block(n), warps=8)
+    return normed
+
+
+def add_normalised(branch: Tensor, gain: Tensor, into: Tensor, eps: float) -> Tensor:
+    normed = torch.empty_like(into)
+    launch(_add_normalised, (len(into),), branch, gain, into, normed, len(gain), eps, block(len(gain)), warps=8)
     return normed
 
 
@@ -191,7 +228,8 @@ def normalise(x: Tensor, eps: float) -> Tensor:
 
 
 def embed(ids: Tensor, table: Tensor) -> Tensor:
-    (rows, parts), width = ids.shape, table.shape[1]
+    (rows, parts) = ids.shape
+    width = table.shape[1]
     y = table.new_empty(rows, width)
     launch(
         _embed,

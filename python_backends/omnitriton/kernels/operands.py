@@ -8,14 +8,15 @@ from torch import Tensor
 
 PAGE = 16  # positions in a page of the KV cache
 
-Epilogue = Literal["store", "add", "swiglu", "logits"]
+Epilogue = Literal["store", "add", "swiglu", "geglu", "logits"]
+GATED = ("swiglu", "geglu")  # these halve the outputs
 
 
 @dataclass(frozen=True)
 class Linear:
     """With `eps`, the input is RMS-normalised first. The norm's gain is already folded into `weight`."""
 
-    weight: Tensor  # [outputs, inputs]; for swiglu, gate and up rows alternate
+    weight: Tensor  # [outputs, inputs]; for a gated epilogue, gate and up rows alternate
     bias: Tensor | None = None
     eps: float | None = None
 
@@ -41,7 +42,16 @@ class Layout:
     tile_tokens: int  # the most that a tile holds; 1 only if no sequence has two tokens in the step
     one_page: bool = False  # every sequence fits one page, and there is no padding
     parts: int = 1  # when decoding, the programs that each history is divided among
+    encoder_slots: Tensor | None = None  # [tiles]: the output of an encoder that each tile's sequence attends to
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Runs of queries that each see the whole of one run of keys. A query in no tile is padding."""
+
+    tiles: Tensor  # [tiles, 4] int32: first query, query count, first key, key count
+    tile_rows: int  # the most queries in a tile
 
 
 @dataclass(frozen=True)
@@ -63,7 +73,7 @@ class Experts:
         return self.router.weight.shape[0] - bool(self.shared)
 
 
-class Draw(IntEnum):
+class SamplerColumn(IntEnum):
     """The columns of one int32 row of sampling settings. The last three hold float32 bits."""
 
     SLOT = 0  # the row of `seen`

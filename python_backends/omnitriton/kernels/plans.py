@@ -1,4 +1,4 @@
-"""How to run a matrix product or a convolution: as `tools/tune.py` found best on an H100, or else by rules of thumb."""
+"""How to run a matrix product or a convolution: as the tuner found best on an H100, or else by rules of thumb."""
 
 import json
 from functools import cache
@@ -12,6 +12,7 @@ from omnitriton.kernels.operands import Conv, Epilogue, Linear
 
 TUNED_FILE = Path(__file__).with_name("plans_h100.json")
 TUNED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512)
+LONGEST_AXIS = 65_535  # of a grid, after its first
 
 
 class Plan(NamedTuple):
@@ -55,7 +56,8 @@ def _look_up(x: torch.Tensor, name: str) -> Plan | None:
 
 
 def choose(x: torch.Tensor, layer: Linear, epilogue: Epilogue) -> Plan:
-    m, (n, k) = len(x), layer.weight.shape
+    m = len(x)
+    (n, k) = layer.weight.shape
     if m > TUNED_ROWS[-1]:
         return Plan("library")
     found = _look_up(x, key(next(rows for rows in TUNED_ROWS if rows >= m), n, k, epilogue))
@@ -84,10 +86,13 @@ def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Pla
     if m > 128 or k > 8192:  # such a row would not fit a program's registers
         return Plan("library")
     if m == 1:
-        fewest = 2 if n <= 2 * 65_535 else 4  # a grid's second axis is no longer than that
-        return Plan("resident", 1, 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else fewest, block(k))
-    columns, whole = 16 if k <= 2048 else 8, max(block(k), 128)
+        fewest = 1 << ((n - 1) // LONGEST_AXIS).bit_length()
+        best = 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2
+        return Plan("resident", 1, max(best, fewest), block(k), warps=max(4, fewest))
+    columns = 16 if k <= 2048 else 8
+    whole = max(block(k), 128)
     if m <= 8 and (8 + columns) * whole * element_size <= shared_bytes:
         return Plan("resident", 8, columns, whole, warps=8)
-    rows, depth = 16 if m <= 16 else 32 if m <= 64 else 64, block(k, 256 // element_size)
+    rows = 16 if m <= 16 else 32 if m <= 64 else 64
+    depth = block(k, 256 // element_size)
     return Plan("tiled", rows, 64 if n >= 4096 else 32, depth, stages=3)

@@ -34,12 +34,14 @@ def _above(SCORES, held, floor, peak, V: tl.constexpr, BV: tl.constexpr, MASS: t
 
 
 @triton.jit
-def _race(SCORES, held, noise, floor, key, noisy, V: tl.constexpr, BV: tl.constexpr):
-    """The Gumbel-max draw among the scores above `floor`."""
+def _gumbel_max(SCORES, held, noise, floor, key, noisy, V: tl.constexpr, BV: tl.constexpr):
+    """The Gumbel-max sample among the scores above `floor`."""
     if V <= BV:
-        best, winners = tl.where(held > floor, held + noise, -INF), tl.arange(0, BV)
+        best = tl.where(held > floor, held + noise, -INF)
+        winners = tl.arange(0, BV)
     else:
-        best, winners = tl.full((BV,), -INF, tl.float32), tl.zeros((BV,), tl.int32)
+        best = tl.full((BV,), -INF, tl.float32)
+        winners = tl.zeros((BV,), tl.int32)
         for start in range(0, V, BV):
             ids = start + tl.arange(0, BV)
             scores = tl.load(SCORES + ids, ids < V, -INF)
@@ -47,22 +49,30 @@ def _race(SCORES, held, noise, floor, key, noisy, V: tl.constexpr, BV: tl.conste
             if noisy:
                 runners += _noise(ids, key)
             ahead = (scores > floor) & (runners > best)
-            best, winners = tl.where(ahead, runners, best), tl.where(ahead, ids, winners)
+            best = tl.where(ahead, runners, best)
+            winners = tl.where(ahead, ids, winners)
     return tl.minimum(tl.min(tl.where(best == tl.max(best), winners, V)), V - 1)
 
 
-@triton.jit(do_not_specialize=["group", "draw_stride", "out_stride"], do_not_specialize_on_alignment=["DRAWS", "OUT"])
+@triton.jit(
+    do_not_specialize=["group", "sampler_stride", "out_stride"], do_not_specialize_on_alignment=["SAMPLERS", "OUT"]
+)
 def _sample(
-    LOGITS, DRAWS, SEEN, BANS, OUT, group, draw_stride, out_stride, V: tl.constexpr, BV: tl.constexpr,
+    LOGITS, SAMPLERS, SEEN, BANS, OUT, group, sampler_stride, out_stride, V: tl.constexpr, BV: tl.constexpr,
     PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
     row = tl.program_id(0)
-    draw, SCORES = DRAWS + row * draw_stride, LOGITS + row * V  # the columns of `draw` are `operands.Draw`
-    seen, ban, top_k = SEEN + tl.load(draw) * V, tl.load(draw + 3), tl.load(draw + 4)
-    key = _mix(_mix(tl.load(draw + 1).to(tl.uint32)) + (tl.load(draw + 2) * 64 + group).to(tl.uint32))
-    temperature, top_p = tl.load(draw + 5).to(tl.float32, bitcast=True), tl.load(draw + 6).to(tl.float32, bitcast=True)
-    penalty, noisy = tl.load(draw + 7).to(tl.float32, bitcast=True), temperature > 0
+    sampler = SAMPLERS + row * sampler_stride  # its columns are `operands.SamplerColumn`
+    SCORES = LOGITS + row * V
+    seen = SEEN + tl.load(sampler) * V
+    ban = tl.load(sampler + 3)
+    top_k = tl.load(sampler + 4)
+    key = _mix(_mix(tl.load(sampler + 1).to(tl.uint32)) + (tl.load(sampler + 2) * 64 + group).to(tl.uint32))
+    temperature = tl.load(sampler + 5).to(tl.float32, bitcast=True)
+    top_p = tl.load(sampler + 6).to(tl.float32, bitcast=True)
+    penalty = tl.load(sampler + 7).to(tl.float32, bitcast=True)
+    noisy = temperature > 0
     noise = 0.0
     if V <= BV:
         noise = tl.where(noisy, _noise(tl.arange(0, BV), key), 0.0)
@@ -71,7 +81,8 @@ def _sample(
     else:
         wait(PDL)
 
-    highest, lowest = tl.full((BV,), -INF, tl.float32), tl.full((BV,), INF, tl.float32)
+    highest = tl.full((BV,), -INF, tl.float32)
+    lowest = tl.full((BV,), INF, tl.float32)
     for start in range(0, V, BV):
         ids = start + tl.arange(0, BV)
         scores = tl.load(SCORES + ids, ids < V, -INF)
@@ -81,37 +92,65 @@ def _sample(
         if BANS is not None:
             scores = tl.where(tl.load(BANS + ids, ids < V, 0) >= ban, -INF, scores)
         tl.store(SCORES + ids, scores, ids < V)
-        highest, lowest = tl.maximum(highest, scores), tl.minimum(lowest, tl.where(scores > -INF, scores, INF))
-    peak, floor = tl.max(highest), tl.min(lowest) - 1.0
+        highest = tl.maximum(highest, scores)
+        lowest = tl.minimum(lowest, tl.where(scores > -INF, scores, INF))
+    peak = tl.max(highest)
+    floor = tl.min(lowest) - 1.0
     held = highest if V <= BV else 0.0
     tl.debug_barrier()
 
     # Top-k: bisect until exactly k scores are above the floor. Ties at the edge use up the rounds, and are all kept.
-    ceiling, rounds = peak, tl.where(noisy & (top_k > 0) & (top_k < V), 32, 0)
+    ceiling = peak
+    rounds = tl.where(noisy & (top_k > 0) & (top_k < V), 32, 0)
     while rounds > 0:
         middle = (floor + ceiling) / 2
         count = _above(SCORES, held, middle, peak, V, BV, False)
-        floor, ceiling = tl.where(count >= top_k, middle, floor), tl.where(count >= top_k, ceiling, middle)
+        floor = tl.where(count >= top_k, middle, floor)
+        ceiling = tl.where(count >= top_k, ceiling, middle)
         rounds = tl.where(count == top_k, 0, rounds - 1)
 
     # Top-p: a winner outside the nucleus rules out itself and all below it, and the race is run again.
-    token = _race(SCORES, held, noise, floor, key, noisy, V, BV)
+    token = _gumbel_max(SCORES, held, noise, floor, key, noisy, V, BV)
     if noisy & (top_p < 1):
-        nucleus, rounds = top_p * _above(SCORES, held, floor, peak, V, BV, True), tl.full((), 256, tl.int32)
+        nucleus = top_p * _above(SCORES, held, floor, peak, V, BV, True)
+        rounds = tl.full((), 256, tl.int32)
         while rounds > 0:
             floor = tl.load(SCORES + token)
             likelier = _above(SCORES, held, floor, peak, V, BV, True)
             rounds = tl.where((likelier > 0) & (likelier >= nucleus), rounds - 1, 0)
             if rounds > 0:
-                token = _race(SCORES, held, noise, floor, key, noisy, V, BV)
+                token = _gumbel_max(SCORES, held, noise, floor, key, noisy, V, BV)
     tl.store(OUT + row * out_stride, token)
     tl.store(seen + token, 1)
 
 
-def sample(logits: Tensor, draws: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int = 0) -> None:
+def sample(
+    logits: Tensor, sampler_rows: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int = 0
+) -> None:
     """Overwrites `logits`."""
     rows, vocabulary = logits.shape
     launch(
-        _sample, (rows,), logits, draws, seen, bans, out, group, draws.stride(0), out.stride(0), vocabulary,
+        _sample, (rows,), logits, sampler_rows, seen, bans, out, group, sampler_rows.stride(0), out.stride(0),
+        vocabulary,
         block(vocabulary, 8192), warps=8 if vocabulary <= 4096 else 16, pdl=AFTER_WAIT,
     )  # fmt: skip
+
+
+@triton.jit
+def _mask_logits(LOGITS, MASKS, MASK_OF, V: tl.constexpr, WORDS: tl.constexpr, BV: tl.constexpr, PDL: tl.constexpr):
+    begin(PDL)
+    row = tl.program_id(0)
+    ids = tl.program_id(1) * BV + tl.arange(0, BV)
+    wait(PDL)
+    which = tl.load(MASK_OF + row)
+    masked = (ids < V) & (which >= 0)
+    words = tl.load(MASKS + which * WORDS + (ids >> 5), masked, -1)
+    banned = ((words >> (ids & 31)) & 1) == 0
+    tl.store(LOGITS + row * V + ids, tl.full((BV,), -INF, tl.float32), masked & banned)
+
+
+def mask_logits(logits: Tensor, masks: Tensor, mask_of: Tensor) -> None:
+    rows, vocabulary = logits.shape
+    width = block(vocabulary, 4096)
+    grid = rows, triton.cdiv(vocabulary, width)
+    launch(_mask_logits, grid, logits, masks, mask_of, vocabulary, masks.shape[1], width, pdl=AFTER_WAIT)

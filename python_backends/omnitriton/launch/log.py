@@ -6,13 +6,21 @@ import sys
 import threading
 from collections import deque
 
-from omnitriton.errors import SetupError
+from omnitriton.protocol.errors import SetupError
 
 CAUSE = re.compile(rb"\b(?:SetupError|OutOfMemoryError): (.+?)(?:\\n|$)")  # a quoted log line escapes its line ends
+ABOUT_NO_GPU = re.compile(  # what Triton itself says on a machine that has none
+    rb"Error: Failed to initialize NVML"
+    rb"|[EW]\d{4} [\d:.]+ +\d+ (pinned_memory_manager\.cc|cuda_memory_manager\.cc"
+    rb"|\w+\.cc:\d+\] .?(CudaDriverHelper has not|unable to create stream for|DCGM unable to start))"
+)
 
 
 class Log:
-    def __init__(self) -> None:
+    """Owns the pipe that Triton writes to, and a thread that reads it. The supervisor calls in from the main thread."""
+
+    def __init__(self, has_gpu: bool = True) -> None:
+        self._has_gpu = has_gpu
         self._source, sink = os.pipe()
         self.sink = os.fdopen(sink, "wb")
         self._held: deque[bytes] | None = deque(maxlen=2000)
@@ -41,6 +49,8 @@ class Log:
     def _relay(self) -> None:
         with os.fdopen(self._source, "rb") as source:
             for line in source:
+                if not self._has_gpu and ABOUT_NO_GPU.match(line):
+                    continue
                 with self._lock:
                     if self._held is None:
                         _show(line)

@@ -1,26 +1,33 @@
 """Runs tritonserver as a child process, on a repository of its own."""
 
+import io
+import logging
 import os
 import signal
 import socket
 import subprocess
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, NamedTuple
 
+import numpy as np
 import psutil
+import soundfile
 
-from omnitriton import settings
-from omnitriton.client import Client, OmnitritonError
-from omnitriton.errors import UNANSWERED, SetupError
+from omnitriton.distributed.processes import tied
 from omnitriton.launch import repository, triton
-from omnitriton.processes import tied
+from omnitriton.launch.scratch import temporary_repository
+from omnitriton.protocol import settings
+from omnitriton.protocol.errors import UNANSWERED, SetupError
+from omnitriton.sdk import SAMPLE_RATE, Client, OmnitritonError
+
+logger = logging.getLogger(__name__)
 
 EXIT_TIMEOUT = 10  # seconds that Triton has to end its requests
 COMPLETE = "--disable-auto-complete-config"  # ours are complete, and it would start every model twice
+BRIEF = {"max_tokens": 2}
 
 
 class Server(NamedTuple):
@@ -33,7 +40,8 @@ class Server(NamedTuple):
         while self.process.poll() is None:
             check()
             with Client(self.url, timeout=120) as client, suppress(OmnitritonError):
-                if (status := client.status())["healthy"]:
+                status = client.status()
+                if status["healthy"]:
                     return _warm(client, status["fronts"])
                 if not status["error"].startswith(UNANSWERED):
                     raise SetupError(status["error"])
@@ -54,16 +62,33 @@ class Server(NamedTuple):
 
 
 def _warm(client: Client, fronts: list[str]) -> None:
-    brief = {"max_tokens": 2}
     try:
         if "chat" in fronts:
-            client.chat("Hi", modalities=["text"], max_tokens=1).result()
-            client.chat("Hi", max_tokens=2, talker=brief).result()
+            _warm_chat(client)
         if "speech" in fronts:
-            client.speak("Hi", talker=brief).result()
-            client.speak_live(["Hi"], talker=brief).result()
+            client.speak("Hi", talker=BRIEF).result()
+            client.speak_live(["Hi"], talker=BRIEF).result()
+        if "transcribe" in fronts and "chat" not in fronts:  # a chat has been through its chain
+            client.transcribe(_silence(), vad_filter=False, max_tokens=2).result()
     except OmnitritonError as error:
         raise SetupError(f"the first request failed: {error}") from None
+
+
+def _warm_chat(client: Client) -> None:
+    """An LLM that is served elsewhere may come up later, and speech and transcription do not need it."""
+    try:
+        client.chat("Hi", modalities=["text"], max_tokens=1).result()
+        client.chat("Hi", max_tokens=2, talker=BRIEF).result()
+    except OmnitritonError as error:
+        if not any(stage.get("llm_requests") for stage in client.status().get("stages", {}).values()):
+            raise
+        logger.warning("Starting without the LLM. Chats fail until it answers: %s", error)
+
+
+def _silence() -> bytes:
+    file = io.BytesIO()
+    soundfile.write(file, np.zeros(SAMPLE_RATE, np.int16), SAMPLE_RATE, format="WAV")
+    return file.getvalue()
 
 
 def grpc_url(host: str, port: int) -> str:
@@ -94,7 +119,8 @@ def run_triton(
     models: Path, host: str, port: int, log: IO[bytes] | None = None, more: Sequence[str] = ()
 ) -> Iterator[Server]:
     """HTTP is on `port`, gRPC on the next and metrics on the third. Nothing of the server outlives the block."""
-    address, flags = f"[{host}]" if ":" in host else host, [f"--model-repository={models}", *more]
+    address = f"[{host}]" if ":" in host else host
+    flags = [f"--model-repository={models}", *more]
     for offset, kind in enumerate(("http", "grpc", "metrics")):
         listen(host, port + offset).close()
         flags += [f"--{kind}-port={port + offset}", f"--{kind}-address={address if kind == 'grpc' else host}"]
@@ -123,7 +149,7 @@ def run_triton(
 
 @contextmanager
 def run_model(chosen: settings.Settings, host: str, port: int, log: IO[bytes] | None = None) -> Iterator[Server]:
-    with tempfile.TemporaryDirectory(prefix="omnitriton-") as models:
-        repository.build(Path(models), chosen)
-        with run_triton(Path(models), host, port, log, [COMPLETE]) as server:
+    with temporary_repository() as models:
+        repository.build(models, chosen)
+        with run_triton(models, host, port, log, [COMPLETE]) as server:
             yield server

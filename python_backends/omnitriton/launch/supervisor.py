@@ -9,17 +9,19 @@ from typing import Any, Protocol
 
 import psutil
 
-from omnitriton import draining
-from omnitriton.client import Client, OmnitritonError
-from omnitriton.errors import UNANSWERED, SetupError
+from omnitriton.launch.configuration import gpu_count
 from omnitriton.launch.log import Log
 from omnitriton.launch.server import Server, run_model
-from omnitriton.settings import Settings
-from omnitriton.topology import LINE_OF
+from omnitriton.protocol import draining
+from omnitriton.protocol.errors import UNANSWERED, SetupError
+from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import SETTING_OF
+from omnitriton.sdk import Client, OmnitritonError
 
 POLL = 0.5  # seconds
-BYSTANDERS = 10.0  # seconds that streams in the stages that still work get, before a restart
-FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0  # before a restart. A server that ran for longer than the second starts afresh
+RESTART_GRACE = 10.0  # seconds that streams in the stages that still work get, before a restart
+FIRST_DELAY = 1.0  # seconds before a restart
+LONGEST_DELAY = 60.0  # a server that ran for longer than this starts afresh
 
 
 class Owner(Protocol):
@@ -27,19 +29,27 @@ class Owner(Protocol):
 
     def ready(self) -> None: ...
 
-    def unready(self) -> None: ...
+    def unready(self, cause: str | None) -> None:
+        """With no cause, the server is stopping."""
 
     def busy(self) -> bool:
         """Whether it is still passing streams on."""
 
 
 class Supervisor:
-    """It runs on the main thread, and takes over SIGTERM and SIGINT: the first drains, and the second stops."""
+    """Owns the Triton process, and restarts it. It runs on the main thread, and takes over SIGTERM and SIGINT: the
+    first drains, and the second stops.
+    """
 
     def __init__(self, settings: Settings, host: str, port: int, drain_seconds: float, owner: Owner) -> None:
-        self._settings, self._address, self._drain_seconds, self._owner = settings, (host, port), drain_seconds, owner
-        self._patience = max(settings.patience(stage) for stage, line in LINE_OF.items() if getattr(settings, line))
-        self._serving = self._stopping = False
+        self._settings = settings
+        self._address = (host, port)
+        self._drain_seconds = drain_seconds
+        self._owner = owner
+        served = [stage for stage, setting in SETTING_OF.items() if getattr(settings, setting)]
+        self._step_timeout = max(settings.patience(stage) for stage in served)
+        self._serving = False
+        self._stopping = False
         self._ready_at: float | None = None
 
     def run(self) -> None:
@@ -55,6 +65,7 @@ class Supervisor:
                 if self._ready_at is None:
                     raise
                 cause = f"The restart failed: {error}"
+                self._owner.unready(cause)
             if self._stopping:
                 return
             if self._ready_at and began < self._ready_at < time.monotonic() - LONGEST_DELAY:
@@ -69,7 +80,7 @@ class Supervisor:
         self._stopping = True
 
     def _serve(self) -> str | None:
-        log = Log()
+        log = Log(has_gpu=gpu_count() > 0)
         try:
             with closing(log), run_model(self._settings, *self._address, log.sink) as server:
                 self._start(server, log)
@@ -91,12 +102,14 @@ class Supervisor:
             server.kill()  # Triton would first finish loading
             raise
         log.release()
-        self._serving, self._ready_at = True, time.monotonic()
+        self._serving = True
+        self._ready_at = time.monotonic()
         self._owner.ready()
 
     def _watch(self, server: Server) -> str | None:
         """What has gone wrong, or None after a signal."""
-        models, answered = server.models(), time.monotonic()
+        models = server.models()
+        answered = time.monotonic()
         with Client(server.url, timeout=10) as client:
             while not self._stopping:
                 time.sleep(POLL)
@@ -104,8 +117,8 @@ class Supervisor:
                     return f"Triton has ended with status {status}"
                 if dead := [name for name, process in models.items() if not _alive(process)]:
                     return f"The process of {dead[0]} has died"
-                error = _trouble(client)
-                if error and (not error.startswith(UNANSWERED) or time.monotonic() - answered > self._patience):
+                error = _health_error(client)
+                if error and (not error.startswith(UNANSWERED) or time.monotonic() - answered > self._step_timeout):
                     return f"Unhealthy: {error}"
                 answered = answered if error else time.monotonic()
         return None
@@ -115,16 +128,17 @@ class Supervisor:
             idle = draining.finished(server.repository) and not self._owner.busy()
             return idle or server.process.poll() is not None
 
-        self._owner.unready()
+        self._owner.unready(cause)
         draining.begin(server.repository)
         time.sleep(POLL)  # until the fronts have seen it
         self._owner.say(cause or "Finishing the open streams. A second signal stops at once")
-        if not _wait(ended, seconds := BYSTANDERS if cause else self._drain_seconds):
+        seconds = RESTART_GRACE if cause else self._drain_seconds
+        if not _wait(ended, seconds):
             self._owner.say(f"Some streams had not ended after {seconds:g} s")
         time.sleep(POLL)  # for the last responses to leave Triton
 
 
-def _trouble(client: Client) -> str | None:
+def _health_error(client: Client) -> str | None:
     try:
         return client.status().get("error")
     except OmnitritonError as error:

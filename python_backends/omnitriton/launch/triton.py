@@ -12,7 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from omnitriton.errors import SetupError
+from omnitriton.protocol.errors import SetupError
 
 CONTAINER_BIN = "/opt/tritonserver/bin"
 PYTHON = "{}.{}".format(*sys.version_info)
@@ -56,7 +56,8 @@ def _bundled(arguments: list[str], environment: dict[str, str]) -> Command:
         raise SetupError("this machine has no tritonserver: install omnitriton's `triton` extra, which brings one")
     if not (numpy := importlib.metadata.version("numpy")).startswith("1."):
         raise SetupError(f"the bundled Triton cannot use NumPy {numpy}: pip install 'numpy<2', on Python 3.10 to 3.12")
-    root, python_libraries = Path(spec.origin).parent / "tritonserver", Path(sysconfig.get_config_var("LIBDIR"))
+    root = Path(spec.origin).parent / "tritonserver"
+    python_libraries = Path(sysconfig.get_config_var("LIBDIR"))
     if not (python_libraries / f"libpython{PYTHON}.so.1.0").exists():
         raise SetupError(f"Triton needs libpython{PYTHON}.so.1.0 in {python_libraries}: install libpython{PYTHON}")
     libraries = [root.parents[1] / "nvidia_pytriton.libs", python_libraries, environment.get("LD_LIBRARY_PATH")]

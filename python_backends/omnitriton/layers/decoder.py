@@ -1,5 +1,6 @@
-"""The Llama- and Qwen-style transformer over a paged cache: thinkers, talkers, code predictors and codecs."""
+"""The Llama-style transformer over a paged cache: thinkers, talkers, code predictors and codecs."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -9,17 +10,19 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.errors import SetupError
 from omnitriton.kernels.operands import Epilogue, Experts, Heads, Layout, Linear
-from omnitriton.layers.device import Device, Split
-from omnitriton.layers.plain import PlainOps
-from omnitriton.layers.rotary import Rotary
-from omnitriton.layers.shares import check_split, share
+from omnitriton.layers.rotary import FULL_ATTENTION, Rotary, RotaryByLayer, paired_order
+from omnitriton.layers.sharding import check_split, share
 from omnitriton.layers.weights import ALL, Weights
+from omnitriton.ops.device import Device, Sharding
+from omnitriton.ops.plain import PlainOps
+from omnitriton.protocol.errors import SetupError
+
+ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}  # transformers' name for each gate's
 
 
 @dataclass(frozen=True)
-class Variant:
+class DecoderVariant:
     """What an architecture fixes, and so leaves out of its config."""
 
     head_norms: bool = True
@@ -29,6 +32,11 @@ class Variant:
     window: int | None = None
     shared_expert: bool = False
     rotary_blocks: bool = False  # time, row and column each have one run of a head's frequencies
+    full_layers: tuple[int, ...] = ()  # that have no window
+    gate: Epilogue = "swiglu"
+    gains_from_one: bool = False  # a norm's gain is one more than its saved weight
+    branch_norms: bool = False  # each branch's output is normalised before it is added
+    joined_projections: bool = False  # queries, keys and values are saved as one matrix, and so are gate and up
 
 
 @dataclass(frozen=True)
@@ -37,6 +45,7 @@ class Layer:
     heads: Heads
     out: Linear
     mlp: tuple[Linear, Linear] | Experts
+    branch_gains: tuple[Tensor | None, Tensor | None] = None, None  # of the norms after attention and the MLP
 
 
 def head_width(config: Any) -> int:
@@ -44,20 +53,34 @@ def head_width(config: Any) -> int:
 
 
 class Decoder:
-    """`config` is a transformers config. Norm gains and layer scales are folded into the matrices as they load."""
+    """Owns this rank's share of the weights. The KV cache is its caller's, usually a runner on the engine thread.
 
-    def __init__(self, weights: Weights, config: Any, variant: Variant) -> None:
-        if config.hidden_act != "silu":
-            raise SetupError(f"the activation {config.hidden_act} is not supported")
-        self.device, self.width = weights.device, config.hidden_size
-        if self.device.split != Split() and self.device.place.type != "meta":  # an inventory may be of another stage
+    `config` is a transformers config. Norm gains and layer scales are folded into the matrices as they load.
+    """
+
+    attention_parity = math.inf  # the history over which a token's attention takes as much arithmetic as its matrices
+
+    def __init__(self, weights: Weights, config: Any, variant: DecoderVariant) -> None:
+        activation = getattr(config, "hidden_activation", None) or config.hidden_act
+        if activation != ACTIVATIONS[variant.gate]:
+            raise SetupError(f"the activation {activation} is not supported")
+        self._gate = variant.gate
+        self.device = weights.device
+        self.width = config.hidden_size
+        if self.device.split != Sharding() and self.device.place.type != "meta":  # meta weights may be another stage's
             check_split(config, self.device.split, variant.shared_expert)
             portable = weights.on(Device(torch.device("cpu"), torch.float32, PlainOps()))
-            self.recipe = portable, config, variant  # for the other ranks
+            self.init_args = portable, config, variant  # what the other ranks build their decoders from
         self.layers = [_layer(weights / "layers" / at, config, variant, at) for at in range(config.num_hidden_layers)]
-        self.norm = weights.take("norm.weight", self.width), config.rms_norm_eps
+        self.norm = _gain(weights / "norm", self.width, variant), config.rms_norm_eps
         self.heads = self.layers[0].heads
-        self.rotary = Rotary(config, self.heads.width, self.device.place, variant.rotary_blocks)
+        self.attention_parity = _active_weights(self.layers[-1]) / (2 * self.heads.count * self.heads.width)
+        self._rotary_by_layer = FULL_ATTENTION in config.rope_parameters
+        self.rotary: Callable[[Tensor], Tensor] = (
+            RotaryByLayer(config, self.heads.width, self.device.place)
+            if self._rotary_by_layer
+            else Rotary(config, self.heads.width, self.device.place, variant.rotary_blocks)
+        )
 
     @property
     def bytes_per_position(self) -> int:
@@ -77,25 +100,40 @@ class Decoder:
         self, index: int, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout, normed: Tensor | None = None
     ) -> Tensor | None:
         """`normed` is `x` normalised, if the layer before returned that. It saves a kernel."""
-        ops, layer = self.device.ops, self.layers[index]
+        ops = self.device.ops
+        layer = self.layers[index]
+        if self._rotary_by_layer:
+            rope = rope[1 if layer.heads.window else 0]
         mixed = ops.attention(self._read(x, normed, layer.qkv, "store"), layer.heads, rope, cache[index], layout)
         return self.finish_layer(layer, x, mixed, layout.slots)
 
     def finish_layer(self, layer: Layer, x: Tensor, mixed: Tensor, slots: Tensor) -> Tensor | None:
         """All that follows attention, whose output is `mixed`. A token with a negative slot is padding."""
         ops = self.device.ops
-        normed = self._add(x, lambda into: ops.add(mixed, layer.out, into, self.norm[1]))
-        if isinstance(mlp := layer.mlp, Experts):
+        normed = self._add_product(x, mixed, layer.out, layer.branch_gains[0])
+        mlp = layer.mlp
+        if isinstance(mlp, Experts):
             self._add(x, lambda into: ops.experts(x, mlp, slots, into))
             return None
-        inner = self._read(x, normed, mlp[0], "swiglu")
-        return self._add(x, lambda into: ops.add(inner, mlp[1], into, self.norm[1]))
+        inner = self._read(x, normed, mlp[0], self._gate)
+        return self._add_product(x, inner, mlp[1], layer.branch_gains[1])
+
+    def _add_product(self, x: Tensor, source: Tensor, layer: Linear, gain: Tensor | None) -> Tensor | None:
+        """With a `gain`, the ranks' shares are summed and normalised first."""
+        ops = self.device.ops
+        if gain is None:
+            return self._add(x, lambda into: ops.add(source, layer, into, self.norm[1]))
+        branch = ops.linear(source, layer)
+        if self.device.split.size > 1:
+            dist.all_reduce(branch)
+        return ops.add_normalised(branch, gain, x, self.norm[1])
 
     def _add(self, x: Tensor, add_to: Callable[[Tensor], Tensor | None]) -> Tensor | None:
         """Every rank adds its share of a branch to `x`."""
         if self.device.split.size == 1:
             return add_to(x)
-        add_to(total := torch.zeros_like(x) if self.device.split.rank else x)
+        total = torch.zeros_like(x) if self.device.split.rank else x
+        add_to(total)
         dist.all_reduce(total)
         x.copy_(total)
         return None
@@ -109,11 +147,15 @@ class Decoder:
         return self.device.ops.normalise(x, self.norm[1]) * self.norm[0]
 
 
-def _layer(weights: Weights, config: Any, variant: Variant, index: int) -> Layer:
-    width, eps, head, attention = config.hidden_size, config.rms_norm_eps, head_width(config), weights / "self_attn"
+def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -> Layer:
+    width = config.hidden_size
+    eps = config.rms_norm_eps
+    head = head_width(config)
+    attention = weights / "self_attn"
     sizes = {"q": config.num_attention_heads * head} | dict.fromkeys("kv", config.num_key_value_heads * head)
-    biased, split = getattr(config, "attention_bias", False), weights.device.split
-    parts = {name: (share(size // head, split, head),) for name, size in sizes.items()}
+    biased = getattr(config, "attention_bias", False)
+    split = weights.device.split
+    parts = {name: share(size // head, split, head) for name, size in sizes.items()}
 
     def scaled(name: str, weight: Tensor, bias: Tensor | None = None) -> Linear:
         if not variant.layer_scales:
@@ -121,25 +163,64 @@ def _layer(weights: Weights, config: Any, variant: Variant, index: int) -> Layer
         scale = weights.take(f"{name}_layer_scale.scale", width)
         return weights.linear(weight * scale[:, None], None if bias is None else bias * scale)
 
-    qkv = weights.linear(
-        torch.cat(
-            [attention.take(f"{name}_proj.weight", size, width, part=parts[name]) for name, size in sizes.items()]
-        ),
-        torch.cat([attention.take(f"{name}_proj.bias", size, part=parts[name]) for name, size in sizes.items()])
-        if biased or variant.qkv_bias
-        else None,
-        (weights.take("input_layernorm.weight", width), eps),
-    )
-    gains = torch.stack([attention.take(f"{name}_norm.weight", head) for name in "qk"]) if variant.head_norms else None
+    def gain(name: str) -> Tensor:
+        return _gain(weights / f"{name}_layernorm", width, variant)
+
+    def projections(kind: str, *shape: int) -> Tensor:
+        q, k, v = _projections(attention, sizes, parts, kind, shape, "qkv" * variant.joined_projections)
+        if (order := paired_order(config, head)) is not None:
+            q, k = (each.unflatten(0, (-1, head))[:, order].flatten(0, 1) for each in (q, k))
+        return torch.cat([q, k, v])
+
+    qkv_bias = projections("bias") if biased or variant.qkv_bias else None
+    qkv = weights.linear(projections("weight", width), qkv_bias, (gain("input"), eps))
+    gains = _head_gains(attention, config, variant) if variant.head_norms else None
+    window = None if index in variant.full_layers else variant.window
     counts = config.num_attention_heads // split.size, max(1, config.num_key_value_heads // split.size)
-    heads = Heads(*counts, head, variant.window, gains, eps, variant.gains_last)
+    heads = Heads(*counts, head, window, gains, eps, variant.gains_last)
     out_bias = attention.take("o_proj.bias", width) if biased and not split.rank else None
-    out = scaled("self_attn", attention.take("o_proj.weight", width, sizes["q"], part=(ALL, *parts["q"])), out_bias)
-    norm = weights.take("post_attention_layernorm.weight", width), eps
+    out = scaled("self_attn", attention.take("o_proj.weight", width, sizes["q"], part=(ALL, parts["q"])), out_bias)
+    norm = gain("pre_feedforward" if variant.branch_norms else "post_attention"), eps
     if variant.shared_expert or _is_sparse(config, index):
         return Layer(qkv, heads, out, _experts(weights / "mlp", config, variant, norm))
-    up, down = _mlp(weights / "mlp", width, config.intermediate_size)
-    return Layer(qkv, heads, out, (weights.linear(up, norm=norm), scaled("mlp", down)))
+    up, down = _mlp(weights / "mlp", width, config.intermediate_size, variant.joined_projections)
+    branch_gains = (gain("post_attention"), gain("post_feedforward")) if variant.branch_norms else (None, None)
+    return Layer(qkv, heads, out, (weights.linear(up, norm=norm), scaled("mlp", down)), branch_gains)
+
+
+def _gain(weights: Weights, width: int, variant: DecoderVariant) -> Tensor:
+    saved = weights.take("weight", width)
+    return saved + 1 if variant.gains_from_one else saved
+
+
+def _head_gains(attention: Weights, config: Any, variant: DecoderVariant) -> Tensor:
+    """Attention divides its scores by the root of a head's width, so any other divisor goes into the query's gain."""
+    head = head_width(config)
+    q, k = (_gain(attention / f"{name}_norm", head, variant) for name in "qk")
+    return torch.stack([q * math.sqrt(head / getattr(config, "query_pre_attn_scalar", head)), k])
+
+
+def _projections(
+    weights: Weights, sizes: dict[str, int], parts: dict[str, slice], kind: str, shape: tuple[int, ...], joined: str
+) -> list[Tensor]:
+    """This rank's rows of each one's weight or bias. With `joined`, they are saved end to end under that name."""
+    if not joined:
+        return [weights.take(f"{name}_proj.{kind}", size, *shape, part=(parts[name],)) for name, size in sizes.items()]
+    found = []
+    first = 0
+    for name, size in sizes.items():
+        rows = range(first, first + size)[parts[name]]
+        own = slice(rows.start, rows.stop)
+        found.append(weights.take(f"{joined}_proj.{kind}", sum(sizes.values()), *shape, part=(own,)))
+        first += size
+    return found
+
+
+def _active_weights(layer: Layer) -> int:
+    """That one token is multiplied by."""
+    mlp = layer.mlp
+    down = (mlp.top_k + mlp.shared) * mlp.down[0].numel() if isinstance(mlp, Experts) else mlp[1].weight.numel()
+    return layer.qkv.weight.numel() + layer.out.weight.numel() + 3 * down
 
 
 def _is_sparse(config: Any, index: int) -> bool:
@@ -152,15 +233,19 @@ def _alternate(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([gate, up], -2).flatten(-3, -2)
 
 
-def _mlp(weights: Weights, width: int, inner: int) -> tuple[Tensor, Tensor]:
+def _mlp(weights: Weights, width: int, inner: int, joined: bool = False) -> tuple[Tensor, Tensor]:
     own = share(inner, weights.device.split)
-    gate, up = (weights.take(f"{name}_proj.weight", inner, width, part=(own,)) for name in ("gate", "up"))
+    sizes = {"gate": inner, "up": inner}
+    gate, up = _projections(weights, sizes, dict.fromkeys(sizes, own), "weight", (width,), "gate_up" * joined)
     return _alternate(gate, up), weights.take("down_proj.weight", width, inner, part=(ALL, own))
 
 
-def _experts(weights: Weights, config: Any, variant: Variant, norm: tuple[Tensor, float]) -> Experts:
-    count, width, inner = config.num_experts, config.hidden_size, config.moe_intermediate_size
-    router, split = weights.take("gate.weight", count, width), weights.device.split
+def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple[Tensor, float]) -> Experts:
+    count = config.num_experts
+    width = config.hidden_size
+    inner = config.moe_intermediate_size
+    router = weights.take("gate.weight", count, width)
+    split = weights.device.split
     which, rows = (share(count, split), ALL) if split.by_expert else (ALL, share(inner, split))
     up = _alternate(
         *(

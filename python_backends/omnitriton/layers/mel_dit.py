@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.layers.flow_ops import flow_ops
-from omnitriton.layers.solver import Solver
+from omnitriton.layers.ode_solver import Solver
 from omnitriton.layers.weights import Weights
 
 TIME_FEATURES = 256
@@ -49,13 +48,18 @@ def affine(weights: Weights, outputs: int, inputs: int) -> Affine:
 
 
 class MelDiT:
-    """`weights` are float32, and so is everything but the layers' products, which are in `dtype`.
+    """Owns the weights, and no stream's state. The code2wav stage's engine thread runs it.
+
+    `weights` are float32, and so is everything but the layers' products, which are in `dtype`.
 
     The solver's times are fixed, so whatever depends on time alone is worked out here.
     """
 
     def __init__(self, weights: Weights, shape: Shape, solver: Solver, dtype: torch.dtype) -> None:
-        self.shape, self.solver, self._dtype, self._ops = shape, solver, dtype, flow_ops(weights.device)
+        self.shape = shape
+        self.solver = solver
+        self._dtype = dtype
+        self._ops = weights.device.ops
         times = _embed_times(weights / "time_embed.time_mlp", shape.width, solver.times)
         self._layers = [self._layer(weights / "transformer_blocks" / at, times) for at in range(len(shape.reaches))]
         self._last_modulation = self._modulation(weights / "norm_out", times, 2, scales=slice(0, 1))
@@ -64,25 +68,30 @@ class MelDiT:
 
     def solve(self, embed: Callable[[Tensor], Tensor], path: Tensor, known: Tensor, lengths: Tensor) -> Tensor:
         """As `Solver`, for windows that each start a block. `embed` makes the first layer's input from a point."""
-        angles, lengths = torch.arange(path.shape[1], device=path.device)[:, None] * self._rates, lengths.repeat(2)
+        angles = torch.arange(path.shape[1], device=path.device)[:, None] * self._rates
+        lengths = lengths.repeat(2)
 
         def velocity(point: Tensor, at: int) -> Tensor:
-            x, branch, gate = embed(point), None, None  # each gated branch joins `x` in the norm that follows it
+            x = embed(point)
+            branch = None  # each gated branch joins `x` in the norm that follows it
+            gate = None
             for layer, reach in zip(self._layers, self.shape.reaches, strict=True):
                 shift, scale, first_gate, second_shift, second_scale, second_gate = layer.modulation[at]
-                qkv = F.linear(self._ops.modulate(x, branch, gate, scale, shift, EPS, self._dtype), *layer.qkv)
+                qkv = F.linear(self._ops.adaptive_norm(x, branch, gate, scale, shift, EPS, self._dtype), *layer.qkv)
                 qkv = qkv.unflatten(-1, (self.shape.heads, 3, -1))
                 branch = F.linear(self._ops.block_attention(qkv, angles, lengths, self.shape.block, *reach), *layer.out)
-                normed = self._ops.modulate(x, branch, first_gate, second_scale, second_shift, EPS, self._dtype)
+                normed = self._ops.adaptive_norm(x, branch, first_gate, second_scale, second_shift, EPS, self._dtype)
                 wide = F.gelu(F.linear(normed, *layer.widen), approximate="tanh")
-                branch, gate = F.linear(wide, *layer.narrow), second_gate
+                branch = F.linear(wide, *layer.narrow)
+                gate = second_gate
             scale, shift = self._last_modulation[at]
-            return F.linear(self._ops.modulate(x, branch, gate, scale, shift, EPS, x.dtype), *self._last)
+            return F.linear(self._ops.adaptive_norm(x, branch, gate, scale, shift, EPS, x.dtype), *self._last)
 
         return self.solver(velocity, path, known)
 
     def _layer(self, weights: Weights, times: Tensor) -> _Layer:
-        shape, inner = self.shape, self.shape.heads * self.shape.head
+        shape = self.shape
+        inner = shape.heads * shape.head
         parts = zip(*(affine(weights / f"attn.to_{name}", inner, shape.width) for name in "qkv"), strict=True)
         products = (
             [torch.stack([each.unflatten(0, (shape.heads, -1)) for each in part], 1).flatten(0, 2) for part in parts],

@@ -8,47 +8,55 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from omnitriton.errors import SetupError
-from omnitriton.layers.joint_ops import JointOps
+from omnitriton.ops.joint import JointOps
+from omnitriton.protocol.errors import SetupError
 
 
 @dataclass
-class Workshop:
+class ProjectionContext:
     """What all of a model's projections share."""
 
     ops: JointOps
     place: torch.device  # where products run
-    home: torch.device  # where weights are kept
+    weight_device: torch.device  # where weights are kept
     fp8: bool = False
     lora: str | None = None  # for the step at hand
     lora_scale: float = 1.0
 
 
 class Projection(nn.Module):
-    """`parts` are linear layers of one input, which peft may have wrapped. Their outputs lie side by side."""
+    """Owns the joined matrix and its LoRA adapters. It runs on the thread that steps its DiT.
 
-    def __init__(self, shop: Workshop, *parts: Any, large: bool = False) -> None:
+    `parts` are linear layers of one input, which peft may have wrapped. Their outputs lie side by side.
+    """
+
+    def __init__(self, projections: ProjectionContext, *parts: Any, large: bool = False) -> None:
         """Only `large` ones are quantised: those with many rows, whose time goes on arithmetic."""
         super().__init__()
-        self._shop, self.quantised = shop, large and shop.fp8
-        matrix, scales = torch.cat([part.weight.detach().to(shop.home) for part in parts]), None
+        self._projections = projections
+        self.quantised = large and projections.fp8
+        matrix = torch.cat([part.weight.detach().to(projections.weight_device) for part in parts])
+        scales = None
         if self.quantised:
             matrix, scales = JointOps().quantise(matrix)
-        biases = [part.bias.detach().to(shop.home) for part in parts if part.bias is not None]
+        biases = [part.bias.detach().to(projections.weight_device) for part in parts if part.bias is not None]
         self.matrix = nn.Parameter(matrix, requires_grad=False)
         self.bias = nn.Parameter(torch.cat(biases), requires_grad=False) if biases else None
-        self._scales = None if scales is None else scales.T.to(shop.place)
-        self.width, self._adapters = len(matrix), _adapters(parts, shop.place)
+        self._scales = None if scales is None else scales.T.to(projections.place)
+        self.width = len(matrix)
+        self._adapters = _adapters(parts, projections.place)
 
     def forward(self, x: Tensor, out: Tensor | None = None, gelu: Literal["before", "after"] | None = None) -> Tensor:
-        rows, adapters = x.reshape(-1, x.shape[-1]), self._adapters.get(self._shop.lora)
+        rows = x.reshape(-1, x.shape[-1])
+        adapters = self._adapters.get(self._projections.lora)
         if gelu == "after" and x.is_cuda and self.bias is not None and not (adapters or self.quantised):
             return torch._addmm_activation(self.bias, x, self.matrix.T, use_gelu=True)
         if gelu == "before" and (adapters or not self.quantised):
-            rows, gelu = F.gelu(rows, approximate="tanh"), None
+            rows = F.gelu(rows, approximate="tanh")
+            gelu = None
         y = self._quantised_product(rows, gelu == "before", out) if self.quantised else self._product(rows, out)
         for first, down, up in adapters or ():
-            y[:, first : first + len(up)].addmm_(rows @ down.T, up.T, alpha=self._shop.lora_scale)
+            y[:, first : first + len(up)].addmm_(rows @ down.T, up.T, alpha=self._projections.lora_scale)
         return (F.gelu(y, approximate="tanh") if gelu == "after" else y).view(*x.shape[:-1], self.width)
 
     def _product(self, x: Tensor, out: Tensor | None) -> Tensor:
@@ -58,7 +66,7 @@ class Projection(nn.Module):
 
     def _quantised_product(self, x: Tensor, gelu: bool, out: Tensor | None) -> Tensor:
         assert self._scales is not None
-        small, scales = self._shop.ops.quantise(x.contiguous(), gelu)
+        small, scales = self._projections.ops.quantise(x.contiguous(), gelu)
         if x.is_cuda:
             return torch._scaled_mm(
                 small, self.matrix.T, scales, self._scales, self.bias, out_dtype=x.dtype, use_fast_accum=True, out=out
@@ -69,21 +77,23 @@ class Projection(nn.Module):
 
 def _adapters(parts: tuple[Any, ...], place: torch.device) -> dict[str | None, list[tuple[int, Tensor, Tensor]]]:
     """Each adapter's pairs of matrices, after the first column that the pair adds to."""
-    found, first = defaultdict(list), 0
+    found = defaultdict(list)
+    first = 0
     for part in parts:
         if hasattr(part, "base_layer") and (not hasattr(part, "lora_A") or any(part.use_dora.values())):
             raise SetupError("loras: this model takes plain LoRA adapters, and not DoRA or LoKr")
         for name in getattr(part, "lora_A", ()):
-            down, up = part.lora_A[name].weight, part.lora_B[name].weight * part.scaling[name]
+            down = part.lora_A[name].weight
+            up = part.lora_B[name].weight * part.scaling[name]
             found[name].append((first, *(each.detach().to(place, part.weight.dtype) for each in (down, up))))
         first += len(part.weight)
     return dict(found)
 
 
-def project_all(module: nn.Module, shop: Workshop) -> None:
+def project_all(module: nn.Module, projections: ProjectionContext) -> None:
     """Replaces every linear layer that is left."""
     for name, child in module.named_children():
         if isinstance(getattr(child, "base_layer", child), nn.Linear):
-            setattr(module, name, Projection(shop, child))
+            setattr(module, name, Projection(projections, child))
         else:
-            project_all(child, shop)
+            project_all(child, projections)

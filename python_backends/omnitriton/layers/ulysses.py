@@ -19,7 +19,8 @@ class Slice(Packing):
 
     @classmethod
     def of(cls, whole: Packing, rows: range, ranks: Any) -> "Slice":
-        own, text_rows = slice(rows.start, rows.stop), min(max(whole.text_rows - rows.start, 0), len(rows))
+        own = slice(rows.start, rows.stop)
+        text_rows = min(max(whole.text_rows - rows.start, 0), len(rows))
         # Copies, since the kernels are compiled for aligned addresses.
         return cls([], text_rows, whole.groups[own].clone(), whole.rope[own].clone(), whole.tiles, [], whole, ranks)
 

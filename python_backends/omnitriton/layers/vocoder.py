@@ -29,19 +29,25 @@ class _Block(NamedTuple):
 
 
 class Vocoder:
-    """Each snake activation is attached to the convolution before it.
+    """Owns the weights, and each slot's convolution state. The code2wav stage's engine thread runs it.
 
-    With `trimmed`, every block's first `stride` outputs are cut off, as Qwen3-Omni does. We compute them all the
-    same, let later layers take them as zeros, and leave the caller to drop the first `skip` samples.
+    Each snake activation is attached to the convolution before it.
+
+    With `trimmed`, every block's first `stride` outputs are cut off, as Qwen3-Omni does. We compute them all the same,
+    let later layers take them as zeros, and leave the caller to drop the first `skip` samples.
     """
 
     def __init__(self, weights: Weights, config: Any, width: int, slots: int, trimmed: bool) -> None:
-        self._device, self._slots, self.skip = weights.device, slots, 0
+        self._device = weights.device
+        self._slots = slots
+        self.skip = 0
         self._upsamplers = [
             self._upsampler(weights / "upsample" / at, width, stride)
             for at, stride in enumerate(config.upsampling_ratios)
         ]
-        decoder, channels, count = weights / "decoder", config.decoder_dim, len(config.upsample_rates)
+        decoder = weights / "decoder"
+        channels = config.decoder_dim
+        count = len(config.upsample_rates)
         after = [decoder / at / "block.0" for at in range(1, count + 1)] + [decoder / (count + 1)]
         self._first = _then(self.causal(decoder / 0, width, channels, 7), after[0], channels)
         self._blocks = []
@@ -52,14 +58,16 @@ class Vocoder:
 
     def __call__(self, x: Tensor, frames: Tensor) -> Tensor:
         """Latents [frames, width] to float32 samples [frames, samples a frame]."""
-        conv, width = self._device.ops.conv, x.shape[1]
+        conv = self._device.ops.conv
+        width = x.shape[1]
         for up in self._upsamplers:
             x = conv(x, up.stretch, frames).view(-1, width)
             normed = F.layer_norm(conv(x, up.depthwise, frames), (width,), *up.norm, eps=1e-6)
             x = conv(F.gelu(conv(normed, up.widen, frames)), up.narrow, frames, x)
         x = conv(x, self._first, frames)
         for stretch, units in self._blocks:
-            residual, channels = x.new_empty(len(x), len(stretch.weight)), x.shape[1] // 2
+            residual = x.new_empty(len(x), len(stretch.weight))
+            channels = x.shape[1] // 2
             x = conv(x, stretch, frames, None, residual).view(-1, channels)
             residual = residual.view(-1, channels)
             for wide, mix in units:
@@ -85,7 +93,8 @@ class Vocoder:
 
     def _upsampler(self, weights: Weights, width: int, stride: int) -> _Upsampler:
         block = weights / 1
-        taps, gamma = block.take("dwconv.conv.weight", width, 1, 7), block.take("gamma", width)
+        taps = block.take("dwconv.conv.weight", width, 1, 7)
+        gamma = block.take("gamma", width)
         narrow = block.take("pwconv2.weight", width, 4 * width) * gamma[:, None]
         return _Upsampler(
             self._transposed(weights / 0, width, width, stride, 1),
@@ -97,7 +106,8 @@ class Vocoder:
         )
 
     def _block(self, weights: Weights, inputs: int, stride: int, trimmed: bool, following: Weights) -> _Block:
-        channels, units = inputs // 2, [weights / at for at in range(2, 2 + len(DILATIONS))]
+        channels = inputs // 2
+        units = [weights / at for at in range(2, 2 + len(DILATIONS))]
         stretch = _then(self._transposed(weights / 1, inputs, channels, stride, 2), units[0] / "act1", channels)
         self.skip = (self.skip + trimmed) * stride
         after = [unit / "act1" for unit in units[1:]] + [following]

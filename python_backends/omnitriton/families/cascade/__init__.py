@@ -1,25 +1,36 @@
-"""The cascade: Whisper hears, a Llama- or Qwen-style chat model thinks, and Piper or any speech family speaks."""
+"""The cascade: Whisper for ASR, a chat model on our engine, and Piper or any speech family for TTS."""
 
-from typing import TYPE_CHECKING
+from typing import ClassVar
 
 from msgspec.structs import replace
 
-from omnitriton.engine.memory import Need
-from omnitriton.errors import SetupError
-from omnitriton.families.cascade.voices import Piper
-from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.family import Family
-from omnitriton.settings import Settings
-from omnitriton.worker import Worker
-
-if TYPE_CHECKING:
-    from omnitriton.layers.device import Device
+from omnitriton.families.base import Family, stages_in
+from omnitriton.families.piper import Piper
+from omnitriton.families.whisper.files import transcriber_checkpoint
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
+from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.worker import Worker
 
 
 class Cascade(Family):
-    """The checkpoint is the chat model. `--load-format dummy` does not apply to Whisper or Piper."""
+    """The checkpoint is the chat model. `--load-format dummy` does not apply to Piper."""
 
-    model_types = ("llama", "qwen2", "qwen3", "qwen3_moe")
+    model_types: ClassVar[tuple[str, ...]] = (
+        "llama",
+        "qwen2",
+        "qwen3",
+        "qwen3_moe",
+        "mistral",
+        "gemma3_text",
+        "gemma3",
+        "phi3",
+    )
+    inputs: ClassVar[tuple[str, ...]] = ("text", "audio")
+    stages = stages_in("omnitriton.families.cascade.asr", "encoder") | stages_in(
+        "omnitriton.families.cascade.llm", "thinker"
+    )
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint, speaker: Family | None = None) -> None:
         super().__init__(settings, checkpoint)
@@ -28,38 +39,26 @@ class Cascade(Family):
         if speaker and speaker.capabilities.thinker_reads:
             raise SetupError(f"{speaker.settings.model} speaks only for its own thinker: serve it alone")
         self.speaker = speaker or Piper(settings, checkpoint)
-        self.speaker.whole = self
         self.capabilities = replace(
             self.speaker.capabilities,
             family="cascade",
             model=settings.model,
             fronts=["chat", "transcribe", "speech", "speech_live"],
-            inputs=["text", "audio"],
+            inputs=[*self.inputs],
             outputs=["text", "audio"],
+            transcriber=settings.transcriber,
         )
 
     def download(self) -> None:
-        super().download()
+        self.download_llm()
         self.speaker.download()
-        Checkpoint(self.settings.transcriber).weight_files()
+        transcriber_checkpoint(self.settings).weight_files()
 
-    def needs(self, device: "Device") -> dict[str, Need]:
-        from omnitriton.families.cascade.thinking import needs
+    def download_llm(self) -> None:
+        super().download()
 
-        return self.speaker.needs(device) | needs(self, device)
+    def need(self, stage: str) -> NeedOn | None:
+        return super().need(stage) if stage in self.stages else self.speaker.need(stage)
 
-    def encoder(self) -> Worker:
-        from omnitriton.families.cascade.hearing import CascadeEncoder
-
-        return CascadeEncoder(self, self.speaker if isinstance(self.speaker, Piper) else None)
-
-    def thinker(self) -> Worker:
-        from omnitriton.families.cascade.thinking import thinker
-
-        return thinker(self)
-
-    def talker(self) -> Worker:
-        return self.speaker.talker()
-
-    def code2wav(self) -> Worker:
-        return self.speaker.code2wav()
+    def worker(self, stage: str, plan: MemoryPlan) -> Worker:
+        return super().worker(stage, plan) if stage in self.stages else self.speaker.worker(stage, plan)

@@ -8,8 +8,8 @@ import msgspec
 import yaml
 from msgspec import Struct
 
-from omnitriton.errors import SetupError
-from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.errors import SetupError
 
 CONFIG_FILE = "cosyvoice3.yaml"
 TEXT_FOLDER = "CosyVoice-BlankEN"  # the tokenizer, and the Qwen2's config
@@ -17,7 +17,7 @@ WEIGHT_FILES = ("llm.pt", "flow.pt", "hift.pt")
 CLIP_ENCODERS = ("speech_tokenizer_v3.onnx", "campplus.onnx")
 
 
-class Draws(Struct):
+class SamplingConfig(Struct):
     top_p: float
     top_k: int
     win_size: int
@@ -26,7 +26,7 @@ class Draws(Struct):
 
 class Talker(Struct):
     speech_token_size: int
-    sampling: Draws
+    sampling: SamplingConfig
     mix_ratio: tuple[int, int] = (5, 15)
 
 

@@ -9,13 +9,14 @@ import torch
 from tokenizers import AddedToken
 from torch import Tensor
 
-from omnitriton.errors import SetupError
-from omnitriton.families.chat_format import read_tokenizer
-from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.cosyvoice3.config import CONFIG_FILE, TEXT_FOLDER
-from omnitriton.families.loading import read_pickle
-from omnitriton.layers.device import Device
-from omnitriton.layers.weights import RandomWeights, Weights
+from omnitriton.layers.weights import Weights
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.models import read_pickle
+from omnitriton.loading.tokenizer import read_tokenizer
+from omnitriton.loading.weights import RandomWeights
+from omnitriton.ops.device import Device
+from omnitriton.protocol.errors import SetupError
 
 END_OF_PROMPT = "<|endofprompt|>"
 QWEN_TOKENS = {"<|endoftext|>": 151643, "<|im_start|>": 151644, "<|im_end|>": 151645}
@@ -23,10 +24,8 @@ SOUNDS = (
     "[breath] <strong> </strong> [noise] [laughter] [cough] [clucking] [accent] [quick_breath] <laughter> </laughter> "
     "[hissing] [sigh] [vocalized-noise] [lipsmack] [mn]"
 )
-VOWELS, CONSONANTS = (
-    "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW",
-    "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH",
-)
+VOWELS = "AA AE AH AO AW AY EH ER EY IH IY OW OY UH UW"
+CONSONANTS = "B CH D DH F G HH JH K L M N NG P R S SH T TH V W Y Z ZH"
 PINYIN = {  # by the tones that each comes in; a star follows the letter that takes the mark
     "0": "b c ch d f g h j k l m n p q r s sh t w x y z zh",
     "01234": "a* a*i a*n a*ng a*o e* e*i e*n e*ng i* ia*n i*n i*ng iu* o* o*ng o*u u* ua*ng ue* u*n uo*",
@@ -71,7 +70,8 @@ class _PickledWeights(Weights):
     def __init__(self, device: Device, checkpoint: Checkpoint, name: str) -> None:
         super().__init__(device)
         saved = read_pickle(*checkpoint.files(name))
-        self._name, self._tensors = name, {key.removeprefix("generator."): value for key, value in saved.items()}
+        self._name = name
+        self._tensors = {key.removeprefix("generator."): value for key, value in saved.items()}
         for key, gain in list(self._tensors.items()):
             if match := re.fullmatch(r"(.*)\.parametrizations\.weight\.original0", key):  # weight normalisation
                 direction = self._tensors[f"{match[1]}.parametrizations.weight.original1"]

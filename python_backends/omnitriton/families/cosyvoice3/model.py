@@ -10,35 +10,44 @@ from omnitriton.engine.generation import NEVER, STOP_TOKEN, Generation
 from omnitriton.engine.model import Model
 from omnitriton.engine.sequence import Row
 from omnitriton.families.cosyvoice3.config import Talker
-from omnitriton.kernels.operands import Draw
-from omnitriton.layers.decoder import Decoder, Variant
+from omnitriton.kernels.operands import SamplerColumn
+from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.weights import Weights
 
 CONTROL_IDS = 200  # after the codes: the start, the stop, the end of the text, and spares
 NO_TEXT = -1
-LIKELIEST = 64  # the largest top-k under which top-p still counts the whole distribution's mass
+LARGEST_TOP_K = 64  # under which top-p still counts the whole distribution's mass
 
 
 class TalkerModel(Model):
-    """A row is one id, of a text token or of a code. The table has the text's first."""
+    """Owns the weights, and each slot's ring of recent codes. The talker's engine thread runs it.
+
+    A row is one id, of a text token or of a code. The table has the text's first.
+    """
 
     def __init__(self, weights: Weights, config: Talker, qwen: Any) -> None:
-        own, codes, width = weights / "llm.model.model", config.speech_token_size, qwen.hidden_size
-        decoder, size = Decoder(own, qwen, Variant(head_norms=False, qkv_bias=True)), codes + CONTROL_IDS
+        own = weights / "llm.model.model"
+        codes = config.speech_token_size
+        width = qwen.hidden_size
+        decoder = Decoder(own, qwen, DecoderVariant(head_norms=False, qkv_bias=True))
+        size = codes + CONTROL_IDS
         tables = (
             own.take("embed_tokens.weight", qwen.vocab_size, width),
             weights.take("speech_embedding.weight", size, width),
         )
         head = weights.linear(weights.take("llm_decoder.weight", size, width), norm=decoder.norm)
         bans = torch.zeros(size, dtype=torch.int8)
-        bans[codes:], bans[codes + 1] = NEVER, STOP_TOKEN
+        bans[codes:] = NEVER
+        bans[codes + 1] = STOP_TOKEN
         super().__init__(decoder, torch.cat(tables), head, bans.to(weights.device.place))
         self.codes_at: int = qwen.vocab_size
-        self.start, self.end_of_text = self.codes_at + codes, self.codes_at + codes + 2
-        self._window, self._repeats = config.sampling.win_size, config.sampling.win_size * config.sampling.tau_r
+        self.start = self.codes_at + codes
+        self.end_of_text = self.codes_at + codes + 2
+        self._window = config.sampling.win_size
+        self._repeats = config.sampling.win_size * config.sampling.tau_r
 
-    def next_row(self, cue: int, sample: list[int]) -> Row:
-        return (self.codes_at + sample[0] if cue == NO_TEXT else cue,)
+    def next_row(self, conditioning: int, sample: list[int]) -> Row:
+        return (self.codes_at + sample[0] if conditioning == NO_TEXT else conditioning,)
 
     def allocate(self, slots: int) -> None:
         super().allocate(slots)
@@ -52,29 +61,31 @@ class TalkerModel(Model):
             recent[step % self._window] = generation.history[step]
         self._recent[generation.slot].copy_(torch.tensor(recent, dtype=torch.int32), non_blocking=True)
 
-    def sample(self, hidden: Tensor, draws: Tensor, out: Tensor) -> None:
-        """A draw from the nucleus that repeats a recent code gives way to one from all the other codes."""
-        ops, draws, code = self.device.ops, draws[:, 0], out[:, 0]
-        logits, slots, other = (
-            ops.linear(hidden, self.head, "logits"),
-            draws[:, Draw.SLOT].long(),
-            torch.empty_like(code),
-        )
-        nucleus, wide = _nucleus(logits, draws), draws.clone()
-        wide[:, Draw.TOP_K] = 0
-        wide.view(torch.float32)[:, Draw.TOP_P :] = 1
+    def sample(self, hidden: Tensor, sampler_rows: Tensor, out: Tensor) -> None:
+        """A sample from the nucleus that repeats a recent code gives way to one from all the other codes."""
+        ops = self.device.ops
+        sampler_rows = sampler_rows[:, 0]
+        code = out[:, 0]
+        logits = ops.linear(hidden, self.head, "logits")
+        slots = sampler_rows[:, SamplerColumn.SLOT].long()
+        other = torch.empty_like(code)
+        nucleus = _nucleus(logits, sampler_rows)
+        wide = sampler_rows.clone()
+        wide[:, SamplerColumn.TOP_K] = 0
+        wide.view(torch.float32)[:, SamplerColumn.TOP_P :] = 1
         ops.sample(logits.clone(), nucleus, self.seen, self.bans, code, 0)
         ops.sample(logits.scatter_(1, code[:, None].long(), -math.inf), wide, self._unseen, self.bans, other, 1)
         repeated = (self._recent[slots] == code[:, None]).sum(1) >= self._repeats
-        code.copy_(torch.where(repeated & (draws[:, Draw.TEMPERATURE] != 0), other, code))
-        self._recent[slots, draws[:, Draw.STEP].long() % self._window] = code
+        code.copy_(torch.where(repeated & (sampler_rows[:, SamplerColumn.TEMPERATURE] != 0), other, code))
+        self._recent[slots, sampler_rows[:, SamplerColumn.STEP].long() % self._window] = code
 
 
-def _nucleus(logits: Tensor, draws: Tensor) -> Tensor:
+def _nucleus(logits: Tensor, sampler_rows: Tensor) -> Tensor:
     """The sampler's top-p is a share of what top-k leaves. The makers' is a share of everything."""
-    draws, top_k = draws.clone(), draws[:, Draw.TOP_K, None].long()
-    reals = draws.view(torch.float32)
-    likeliest = (logits / reals[:, Draw.TEMPERATURE, None].clamp(min=1e-5)).softmax(1).topk(LIKELIEST).values
-    mass = likeliest.cumsum(1).gather(1, (top_k - 1).clamp(0, LIKELIEST - 1))
-    reals[:, Draw.TOP_P, None] /= torch.where((top_k > 0) & (top_k <= LIKELIEST), mass, 1)
-    return draws
+    top_k = sampler_rows[:, SamplerColumn.TOP_K, None].long()
+    sampler_rows = sampler_rows.clone()
+    reals = sampler_rows.view(torch.float32)
+    top = (logits / reals[:, SamplerColumn.TEMPERATURE, None].clamp(min=1e-5)).softmax(1).topk(LARGEST_TOP_K).values
+    mass = top.cumsum(1).gather(1, (top_k - 1).clamp(0, LARGEST_TOP_K - 1))
+    reals[:, SamplerColumn.TOP_P, None] /= torch.where((top_k > 0) & (top_k <= LARGEST_TOP_K), mass, 1)
+    return sampler_rows

@@ -4,21 +4,21 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.errors import RequestError
-from omnitriton.families.arrays import to_tensor
 from omnitriton.families.cosyvoice3.config import Config
 from omnitriton.families.cosyvoice3.hift import PITCH_LOOKAHEAD, Filter, Source, filter_rows
-from omnitriton.families.flowing import Chunking, FlowCodec, Voice
-from omnitriton.families.loading import in_float32
-from omnitriton.layers.flow_ops import flow_ops
-from omnitriton.layers.gan import convolution
+from omnitriton.layers.hifigan import convolution
 from omnitriton.layers.mel_dit import MelDiT, Reach, Shape, affine
-from omnitriton.layers.solver import EULER, Solver
+from omnitriton.layers.ode_solver import EULER, Solver
 from omnitriton.layers.weights import Weights
-from omnitriton.messages import Array, Decoding
-from omnitriton.parameters import LARGEST
+from omnitriton.loading.models import in_float32
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.messages import Array, Code2WavRequest
+from omnitriton.protocol.parameters import LARGEST
+from omnitriton.stages.arrays import to_tensor
+from omnitriton.stages.code2wav.flow_matching import Chunking, FlowCodec, Voice
 
-POSITION_TAPS, POSITION_GROUPS = 31, 16
+POSITION_TAPS = 31
+POSITION_GROUPS = 16
 LONGEST_PROMPT = 750  # codes
 NOISE_FRAMES = 15_000
 SILENCES = frozenset((1, 2, 28, 29, 55, 248, 494, 2241, 2242, 2322, 2323))  # the codes of pauses and breaths
@@ -26,51 +26,65 @@ LONGEST_SILENCE = 5
 
 
 class Token2Wav(FlowCodec):
+    """Owns the weights of the DiT and the vocoder, and the initial noise. The code2wav engine thread runs it."""
+
     def __init__(self, flow: Weights, hift: Weights, config: Config) -> None:
-        own, dit, self._dtype = config.flow, config.flow.decoder.estimator, flow.device.dtype
-        flow, hift, mels, peek = in_float32(flow), in_float32(hift), own.output_size, own.pre_lookahead_layer
+        own = config.flow
+        dit = own.decoder.estimator
+        self._dtype = flow.device.dtype
+        flow = in_float32(flow)
+        hift = in_float32(hift)
+        mels = own.output_size
+        peek = own.pre_lookahead_layer
         sizes = mels, dit.dim, dit.heads, dit.dim_head, dit.dim * dit.ff_mult, dit.static_chunk_size
         shape = Shape(*sizes, [Reach(LARGEST, 0)] * dit.depth, "ff.ff.0.0", "ff.ff.2")
-        estimator, solver = (
-            flow / "decoder.estimator",
-            Solver(EULER, 10, own.decoder.cfm_params.content.inference_cfg_rate),
-        )
-        self.device, self.dit = flow.device, MelDiT(estimator, shape, solver, self._dtype)
-        self.source, self._filter = Source(hift, config.hift), Filter(hift, config.hift)
-        self.codebook, self.frames_per_code, self.features = own.vocab_size, own.token_mel_ratio, mels + self.source.hop
-        block, delay = dit.static_chunk_size // 2, PITCH_LOOKAHEAD + config.hift.conv_pre_look_right + 1
+        estimator = flow / "decoder.estimator"
+        solver = Solver(EULER, 10, own.decoder.cfm_params.content.inference_cfg_rate)
+        self.device = flow.device
+        self.dit = MelDiT(estimator, shape, solver, self._dtype)
+        self.source = Source(hift, config.hift)
+        self._filter = Filter(hift, config.hift)
+        self.codebook = own.vocab_size
+        self.frames_per_code = own.token_mel_ratio
+        self.features = mels + self.source.hop
+        block = dit.static_chunk_size // 2
+        delay = PITCH_LOOKAHEAD + config.hift.conv_pre_look_right + 1
         self.chunking = Chunking(
             block // 2, peek.pre_lookahead_len, block, 2 * block, 2 * block, 0, LONGEST_PROMPT, 42, delay
         )
 
-        self._codes, layer = flow.take("input_embedding.weight", own.vocab_size, mels), flow / "pre_lookahead_layer"
+        self._codes = flow.take("input_embedding.weight", own.vocab_size, mels)
+        layer = flow / "pre_lookahead_layer"
         self._ahead = convolution(layer / "conv1", peek.channels, mels, peek.pre_lookahead_len + 1, True)
         self._behind = convolution(layer / "conv2", mels, peek.channels, 3, True)
         self._speaker = affine(flow / "spk_embed_affine_layer", mels, own.spk_embed_dim)
         matrix, self._free = affine(estimator / "input_embed.proj", dit.dim, 4 * mels)
-        self.of_point, self._of_conditions = matrix[:, :mels].contiguous(), matrix[:, mels:].contiguous()
+        self.of_point = matrix[:, :mels].contiguous()
+        self._of_conditions = matrix[:, mels:].contiguous()
         layers = (estimator / f"input_embed.conv_pos_embed.conv{at}.0" for at in (1, 2))
         self._positions = [
             (each.weight.mT.contiguous().to(self._dtype), each.bias.to(self._dtype))
             for each in (convolution(own, dit.dim, dit.dim // POSITION_GROUPS, POSITION_TAPS, True) for own in layers)
         ]
-        self._mix = flow_ops(self.device).mix_grouped
+        self._mix = self.device.ops.mix_grouped
         # The makers start every utterance from this one noise.
         self.noise = torch.randn(mels, NOISE_FRAMES, generator=torch.Generator().manual_seed(0)).T.contiguous()
 
-    def voice(self, opening: Decoding) -> Voice:
+    def voice(self, opening: Code2WavRequest) -> Voice:
         embedding = self._take(opening.speaker, self._speaker[0].shape[1])
         mel = self._take(opening.mel, opening.unplayed * self.frames_per_code, self.dit.shape.mels)
         return _Clone(self, F.linear(F.normalize(embedding, dim=0), *self._speaker), mel)
 
     def conditions(self, codes: list[int], start: int, end: int, prompt: Tensor, speaker: Tensor) -> Tensor:
         """`start` and `end` count codes here."""
-        first, peek = max(0, start - self._behind.before), self.chunking.peek
+        first = max(0, start - self._behind.before)
+        peek = self.chunking.peek
         vectors = self._codes[torch.tensor(codes[first : end + peek]).to(self.device.place, non_blocking=True)]
         vectors = F.pad(vectors, (0, 0, 0, end + peek - first - len(vectors)))
         wide = F.pad(F.leaky_relu(filter_rows(vectors, *self._ahead[:2])), (0, 0, self._behind.before, 0))
         encoded = (filter_rows(wide, *self._behind[:2]) + vectors[: end - first])[start - first :]
-        encoded, prompt = encoded.repeat_interleave(self.frames_per_code, 0), prompt[start * self.frames_per_code :]
+        encoded = encoded.repeat_interleave(self.frames_per_code, 0)
+        prompt = prompt[start * self.frames_per_code :]
         parts = F.pad(prompt, (0, 0, 0, len(encoded) - len(prompt))), encoded, speaker.expand(len(encoded), -1)
         return F.pad(F.linear(torch.cat(parts, 1), self._of_conditions)[:, None], (0, 0, 0, 1)) + self._free
 
@@ -93,7 +107,9 @@ class Token2Wav(FlowCodec):
 
 class _Clone(Voice):
     def __init__(self, codec: Token2Wav, speaker: Tensor, prompt: Tensor) -> None:
-        self._codec, self._speaker, self._prompt = codec, speaker, prompt
+        self._codec = codec
+        self._speaker = speaker
+        self._prompt = prompt
         self._turns: Tensor | float = 0.0  # the source's phase before the next frame to be played
         self._silence = 0
 
@@ -113,7 +129,8 @@ class _Clone(Voice):
 
     def features(self, mel: Tensor, position: int, played: slice) -> Tensor:
         source = self._codec.source
-        turns = source.turns(pitch := source.pitch(mel))
+        pitch = source.pitch(mel)
+        turns = source.turns(pitch)
         turns = (turns - turns[played.start] + self._turns) % 1
         self._turns = turns[played.stop]
         return torch.cat([mel, source(pitch, turns[1:], position)], 1)

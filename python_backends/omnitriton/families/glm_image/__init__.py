@@ -1,44 +1,36 @@
-"""GLM-Image: a language model on our engine writes a picture's tokens, and a DiT paints them."""
+"""GLM-Image: a language model on our engine generates a picture's tokens, and a DiT denoises from them."""
 
-from typing import TYPE_CHECKING
+from omnitriton.families.base import Family, StageSpec, stages_in
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.lazy import lazy
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.diffusion.checkpoint import (
+    components_need,
+    diffusion_capabilities,
+    download_components,
+    pipeline_class,
+    refuse_tensor_parallelism,
+)
 
-from omnitriton.engine.memory import Need
-from omnitriton.errors import SetupError
-from omnitriton.families.drawing.family import DrawFamily
-from omnitriton.worker import Worker
-
-if TYPE_CHECKING:
-    from omnitriton.layers.device import Device
-
-WRITER = "vision_language_encoder"
+AR_MODEL = "vision_language_encoder"
 
 
-class GlmImage(DrawFamily):
-    name, pipelines = "glm_image", ("GlmImagePipeline",)
+class GlmImage(Family):
+    stages = stages_in("omnitriton.families.glm_image.ar", "ar") | {
+        "dit": StageSpec(
+            lazy("omnitriton.families.glm_image.dit:GlmDit.build"), components_need("dit", [], ["transformer"])
+        ),
+        "vae": StageSpec(lazy("omnitriton.stages.diffusion.vae:VaeWorker"), components_need("vae", ["vae"])),
+    }
 
-    @property
-    def inputs(self) -> list[str]:
-        return ["image"]
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return pipeline_class(checkpoint) == "GlmImagePipeline"
 
-    def held_by(self, stage: str) -> list[str]:
-        return {"ar": [WRITER, "text_encoder", "vae"], "dit": ["transformer"], "vae": ["vae"]}[stage]
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        refuse_tensor_parallelism(checkpoint, settings)
+        self.capabilities = diffusion_capabilities("glm_image", settings, ["image"])
 
-    def stays(self, part: str) -> bool:
-        return part == WRITER or super().stays(part)
-
-    def needs(self, device: "Device") -> dict[str, Need]:
-        needs, text = super().needs(device), self.open_parts(device).config(WRITER).text_config
-        width = text.num_key_value_heads * text.hidden_size // text.num_attention_heads
-        return needs | {"ar": Need(needs["ar"].fixed, text.num_hidden_layers * 2 * width * device.dtype.itemsize)}
-
-    def ar(self) -> Worker:
-        from omnitriton.families.glm_image.writing import GlmWriter
-
-        if self.settings.ranks > 1 or self.settings.enable_expert_parallel:
-            raise SetupError("GLM-Image's ar cannot be split: leave it on one device, and split the dit")
-        return GlmWriter(self.open_parts())
-
-    def dit(self) -> Worker:
-        from omnitriton.families.glm_image.dit import GlmDit
-
-        return GlmDit(self.open_parts())
+    def download(self) -> None:
+        download_components(self.checkpoint)

@@ -1,4 +1,4 @@
-"""GLM-Image's DiT: text and picture share each block's weights, and the picture's rows carry the written tokens."""
+"""GLM-Image's DiT: text and picture share each block's weights, and the picture's rows carry the ar stage's tokens."""
 
 from typing import Any
 
@@ -7,38 +7,43 @@ import torch
 from diffusers.pipelines.glm_image.pipeline_glm_image import calculate_shift
 from torch import Tensor
 
-from omnitriton.errors import RequestError
-from omnitriton.families.arrays import to_array, to_tensor
-from omnitriton.families.drawing.flow import Branch, FlowRun, FlowWorker, to_tokens
-from omnitriton.families.drawing.parts import Parts
 from omnitriton.kernels.packing import JointHeads
-from omnitriton.layers.joint import JointBlock, Stream, pack
-from omnitriton.messages import Array, Denoising
-from omnitriton.parameters import DrawParameters
+from omnitriton.layers.joint_dit import JointBlock, Stream, pack
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.messages import Array, DitRequest
+from omnitriton.protocol.parameters import DiffusionParameters
+from omnitriton.stages.arrays import to_array, to_tensor
+from omnitriton.stages.diffusion.components import Components
+from omnitriton.stages.diffusion.flow_matching import Branch, FlowMatchingWorker, FlowRun, to_tokens
 
 LATENT_PIXELS = 8
 
 
-class GlmDit(FlowWorker):
+class GlmDit(FlowMatchingWorker):
+    """Owns the transformer's weights and the runs in progress. The dit stage's engine thread runs it."""
+
     groups = 2
 
-    def __init__(self, parts: Parts) -> None:
-        model = parts.load("transformer")
-        parts.add_loras(parts.pipeline(transformer=model))
-        super().__init__(parts, model)
+    def __init__(self, components: Components) -> None:
+        model = components.load("transformer")
+        components.add_loras(components.pipeline(transformer=model))
+        super().__init__(components, model)
 
     def take_block(self, index: int, block: Any) -> JointBlock:
-        own, width = block.attn1, self.model.config.attention_head_dim
-        both = Stream(self.shop, [own.to_q, own.to_k, own.to_v], own.to_out[0], block.ff, True)
+        own = block.attn1
+        width = self.model.config.attention_head_dim
+        both = Stream(self.projections, [own.to_q, own.to_k, own.to_v], own.to_out[0], block.ff, True)
         heads = JointHeads(own.heads, width, block.norm2.eps, centred=True, halves=True)
         del block.attn1, block.ff
-        return JointBlock(self.shop, index, heads, [both], torch.ones(2, 2, width))
+        return JointBlock(self.projections, index, heads, [both], torch.ones(2, 2, width))
 
-    def rehearsal(self) -> Denoising:
-        config, tokens = self.model.config, to_array(torch.zeros(16, 16, dtype=torch.long))
-        prompt, noise = torch.ones(8, config.text_embed_dim), torch.ones(1, config.in_channels, 64, 64)
-        given = DrawParameters(num_inference_steps=2, guidance_scale=2)
-        return Denoising(given, prompts=[to_array(prompt)] * 2, noise=to_array(noise), tokens=[tokens])
+    def warm_up_request(self) -> DitRequest:
+        config = self.model.config
+        tokens = to_array(torch.zeros(16, 16, dtype=torch.long))
+        prompt = torch.ones(8, config.text_embed_dim)
+        noise = torch.ones(1, config.in_channels, 64, 64)
+        given = DiffusionParameters(num_inference_steps=2, guidance_scale=2)
+        return DitRequest(given, prompts=[to_array(prompt)] * 2, noise=to_array(noise), tokens=[tokens])
 
     def schedule(self, scheduler: Any, steps: int, tokens: int) -> None:
         config = scheduler.config
@@ -47,14 +52,16 @@ class GlmDit(FlowWorker):
         scheduler.set_timesteps(timesteps=times, sigmas=times / config.num_train_timesteps, mu=shift)
 
     def make_branches(self, run: FlowRun) -> list[Branch]:
-        opening, branches, rope = run.opening, [], self._rope(run.noise)
+        opening = run.opening
+        branches = []
+        rope = self._rope(run.noise)
         memories = [self._memory(*pair) for pair in zip(opening.references, opening.tokens[1:], strict=True)]
         memory = [torch.cat(rows) for rows in zip(*memories, strict=True)]
         for negative, prompt in enumerate(opening.prompts):
             text = self.model.glyph_projector(self.tensor(prompt))
-            still = torch.eye(2, device=rope.device)[0, :, None].expand(len(text), *rope.shape[1:])
+            identity_rope = torch.eye(2, device=rope.device)[0, :, None].expand(len(text), *rope.shape[1:])
             prior = self._prior(opening.tokens[0], dropped=bool(negative))
-            branches.append(Branch(text, still, rope, prior, memory=None if negative else memory))
+            branches.append(Branch(text, identity_rope, rope, prior, memory=None if negative else memory))
         return branches
 
     def embed(self, tokens: Tensor) -> Tensor:
@@ -84,7 +91,8 @@ class GlmDit(FlowWorker):
     def _memory(self, reference: Array, tokens: Array) -> list[Tensor]:
         """Each block's keys and values for a picture that is free of noise, and sees only itself."""
         latents = self.tensor(reference)
-        x, rope = self.embed(to_tokens(latents)) + self._prior(tokens), self._rope(latents)
+        x = self.embed(to_tokens(latents)) + self._prior(tokens)
+        rope = self._rope(latents)
         mods = self._modulations(torch.zeros(1, device=self.device.place), latents)[1][0]
         packing = pack([self.member(Branch(x[:0], rope[:0], rope), 0)])
         kept: list[Tensor] = []

@@ -22,28 +22,37 @@ class _Layer(NamedTuple):
 
 
 class _PartialRotary(Rotary):
-    """Only a part of each head turns, in three runs of rates: for time, row and column."""
+    """Only a part of each head is rotated, in three runs of rates: for time, row and column."""
 
     def __init__(self, config: Any, width: int, place: torch.device) -> None:
         super().__init__(config, width, place)
         sections = config.rope_parameters.get("mrope_section", [8, 12, 12])
-        turning = sum(sections)
-        rates, axes = torch.zeros(width // 2), torch.zeros(width // 2, dtype=torch.long)
-        rates[:turning] = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(turning) / turning)
-        axes[:turning] = torch.arange(3).repeat_interleave(torch.tensor(sections))
-        self._rates, self._axes = rates.repeat(2).to(place), axes.repeat(2).to(place)
+        rotary_pairs = sum(sections)
+        rates = torch.zeros(width // 2)
+        axes = torch.zeros(width // 2, dtype=torch.long)
+        rates[:rotary_pairs] = 1 / config.rope_parameters["rope_theta"] ** (torch.arange(rotary_pairs) / rotary_pairs)
+        axes[:rotary_pairs] = torch.arange(3).repeat_interleave(torch.tensor(sections))
+        self._rates = rates.repeat(2).to(place)
+        self._axes = axes.repeat(2).to(place)
         # Attention pairs channels that are half a head apart. This order of queries and keys puts the pairs there.
-        paired, still = torch.arange(2 * turning).view(2, -1), torch.arange(2 * turning, width).view(2, -1)
-        self.order = torch.cat([paired, still], 1).flatten().to(place)
+        paired = torch.arange(2 * rotary_pairs).view(2, -1)
+        unrotated = torch.arange(2 * rotary_pairs, width).view(2, -1)
+        self.order = torch.cat([paired, unrotated], 1).flatten().to(place)
 
 
 class GlmDecoder(Decoder):
-    """Each branch's output is normalised before it is added."""
+    """Owns the layers' weights. The ar stage's engine thread runs it.
+
+    Each branch's output is normalised before it is added.
+    """
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        self.device, self.width, self._eps = weights.device, config.hidden_size, config.rms_norm_eps
+        self.device = weights.device
+        self.width = config.hidden_size
+        self._eps = config.rms_norm_eps
         self.heads = Heads(config.num_attention_heads, config.num_key_value_heads, head_width(config), None, None, 0)
-        self.rotary = rotary = _PartialRotary(config, self.heads.width, self.device.place)
+        rotary = _PartialRotary(config, self.heads.width, self.device.place)
+        self.rotary = rotary
         self.layers: list[Any] = [
             self._layer(weights / "layers" / at, config, rotary.order) for at in range(config.num_hidden_layers)
         ]
@@ -52,14 +61,18 @@ class GlmDecoder(Decoder):
     def run_layer(
         self, index: int, x: Tensor, rope: Tensor, cache: list[Tensor], layout: Layout, normed: Tensor | None = None
     ) -> None:
-        ops, layer = self.device.ops, self.layers[index]
+        ops = self.device.ops
+        layer = self.layers[index]
         mixed = ops.attention(ops.linear(x, layer.qkv), self.heads, rope, cache[index], layout)
         x.addcmul_(ops.normalise(ops.linear(mixed, layer.out), self._eps), layer.gains[0])
         inner = ops.linear(x, layer.up, "swiglu")
         x.addcmul_(ops.normalise(ops.linear(inner, layer.down), self._eps), layer.gains[1])
 
     def _layer(self, weights: Weights, config: Any, order: Tensor) -> _Layer:
-        width, heads, inner, attention = self.width, self.heads, config.intermediate_size, weights / "self_attn"
+        width = self.width
+        heads = self.heads
+        inner = config.intermediate_size
+        attention = weights / "self_attn"
 
         def joined(kind: str, *shape: int) -> Tensor:
             counts = {"q": heads.count, "k": heads.kv_count, "v": heads.kv_count}
@@ -82,8 +95,10 @@ class GlmDecoder(Decoder):
 
 def picture_model(weights: Weights, config: Any) -> Model:
     """It reads the whole vocabulary, and writes only ids of the codebook."""
-    text, inner = config.text_config, weights / "model.language_model"
-    decoder, table = GlmDecoder(inner, text), inner.take("embed_tokens.weight", text.vocab_size, text.hidden_size)
+    text = config.text_config
+    inner = weights / "model.language_model"
+    decoder = GlmDecoder(inner, text)
+    table = inner.take("embed_tokens.weight", text.vocab_size, text.hidden_size)
     head = weights.take("lm_head.weight", text.vision_vocab_size, text.hidden_size)
     bans = weights.device.zeros(len(head), dtype=torch.int8)
     bans[config.vq_config.num_embeddings :] = NEVER

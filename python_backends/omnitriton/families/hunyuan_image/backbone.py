@@ -8,11 +8,11 @@ from torch import Tensor
 
 from omnitriton.families.hunyuan_image.config import Config
 from omnitriton.kernels.operands import Linear
-from omnitriton.layers.decoder import Decoder, Variant
-from omnitriton.layers.device import Device
+from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.weights import ALL, Part, Weights
+from omnitriton.ops.device import Device
 
-VARIANT = Variant(gains_last=True, shared_expert=True)
+VARIANT = DecoderVariant(gains_last=True, shared_expert=True)
 RENAMED = {
     "model.norm.": "model.ln_f.",
     ".q_norm.": ".query_layernorm.",
@@ -38,11 +38,13 @@ class Translated(Weights):
     """Gives the tensors that `Decoder` asks for, out of the published ones. A rank still reads only its share.
 
     The decoder weighs a shared expert by a sigmoid, and this one has no gate: a zero gate halves it, so it is doubled.
+    It owns no tensor, and is used only by the thread that loads the model.
     """
 
     def __init__(self, source: Weights, config: Config) -> None:
         super().__init__(source.device)
-        self._source, self._config = source, config
+        self._source = source
+        self._config = config
 
     def on(self, device: Device) -> Weights:
         moved = Translated(self._source.on(device), self._config)
@@ -67,7 +69,8 @@ class Translated(Weights):
 
     def _heads(self, name: str, kind: str, rows: range) -> Tensor:
         """On disk, each KV head has a group of rows: its query heads, its key and its value."""
-        config, head = self._config, self._config.head_dim
+        config = self._config
+        head = config.head_dim
         queries = config.num_attention_heads // config.num_key_value_heads
         offset, count = {"q": (0, queries), "k": (queries, 1), "v": (queries + 1, 1)}[kind]
         wanted = range(rows.start // head, rows.stop // head)

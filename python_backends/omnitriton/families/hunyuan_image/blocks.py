@@ -24,10 +24,12 @@ def linear(weights: Weights, inputs: int, outputs: int) -> Block:
 
 def conv(weights: Weights, inputs: int, outputs: int, kernel: tuple[int, ...]) -> Block:
     """It keeps the size."""
-    weight, bias = weights.take("weight", outputs, inputs, *kernel), weights.take("bias", outputs)
+    weight = weights.take("weight", outputs, inputs, *kernel)
+    bias = weights.take("bias", outputs)
     return partial(F.conv2d if len(kernel) == 2 else F.conv3d, weight=weight, bias=bias, padding=kernel[0] // 2)
 
 
 def group_norm(weights: Weights, channels: int, eps: float) -> Block:
-    weight, bias = weights.take("weight", channels), weights.take("bias", channels)
+    weight = weights.take("weight", channels)
+    bias = weights.take("bias", channels)
     return partial(F.group_norm, num_groups=GROUPS, weight=weight, bias=bias, eps=eps)

@@ -6,9 +6,9 @@ from typing import Any, Literal, TypeVar
 import msgspec
 from msgspec import Struct, field
 
-from omnitriton.errors import SetupError
-from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.parameters import Sampling
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.parameters import Sampling
 
 Kind = TypeVar("Kind")
 Task = Literal["image", "recaption", "think", "think_recaption"]

@@ -11,11 +11,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.families.arrays import rotary_positions, to_tensor
 from omnitriton.kernels.operands import Heads
 from omnitriton.layers.decoder import Decoder
-from omnitriton.layers.plain import rotate_heads
-from omnitriton.messages import Media
+from omnitriton.ops.plain import rotate_heads
+from omnitriton.protocol.messages import Media
+from omnitriton.stages.arrays import rotary_positions, to_tensor
 
 LONGEST_MASK = 2048  # causal rows in one call
 
@@ -39,7 +39,8 @@ def stretches(start: int, end: int, media: list[Media]) -> list[Stretch]:
     found = []
     for first, stop in [*((each.start + 1, each.start + each.vectors.shape[0]) for each in media), (end, end)]:
         found += [Stretch(min(LONGEST_MASK, first - at), True) for at in range(start, first, LONGEST_MASK)]
-        if stop > (start := max(start, first)):
+        start = max(start, first)
+        if stop > start:
             found.append(Stretch(stop - start, False))
             start = stop
     return found
@@ -55,14 +56,16 @@ def offsets(length: int, grids: Iterable[tuple[int, int, int]] = ()) -> np.ndarr
 
 
 def positions(length: int, media: list[Media]) -> np.ndarray:
-    return offsets(length) if (found := rotary_positions(length, media)) is None else found
+    found = rotary_positions(length, media)
+    return offsets(length) if found is None else found
 
 
 def embed(table: Tensor, ids: list[int], media: list[Media], start: int) -> Tensor:
     """The input rows from `start` on."""
     x = table[torch.tensor(ids, device=table.device)]
     for each in media:
-        if (end := each.start + each.vectors.shape[0]) > start:
+        end = each.start + each.vectors.shape[0]
+        if end > start:
             x[each.start : end] = to_tensor(each.vectors)[:, 0].to(x)
     return x[start:]
 
@@ -71,7 +74,8 @@ def run_layers(
     decoder: Decoder, x: Tensor, places: np.ndarray, members: list[Member], kept: list[Tensor] | None = None
 ) -> Tensor:
     """Updates `x`, the members' rows end to end, in place. `kept` gets each layer's new keys and values."""
-    device, counts = decoder.device, [sum(each.rows for each in member.stretches) for member in members]
+    device = decoder.device
+    counts = [sum(each.rows for each in member.stretches) for member in members]
     rope = decoder.rotary(torch.from_numpy(places).to(device.place))
     live = device.zeros(len(x), dtype=torch.int32)
     for index, layer in enumerate(decoder.layers):
@@ -96,7 +100,8 @@ def _attend(queries: Tensor, entries: Tensor, parts: list[Stretch]) -> Tensor:
     """`queries` are those of the last of `entries`."""
     # Not every fused attention takes fewer KV heads than query heads, and the unfused one needs gigabytes.
     keys, values = entries.repeat_interleave(queries.shape[1] // entries.shape[2], 2).permute(1, 2, 0, 3)[:, None]
-    seen, mixed = len(entries) - len(queries), []
+    seen = len(entries) - len(queries)
+    mixed = []
     for own, (rows, causal) in zip(queries.split([each.rows for each in parts]), parts, strict=True):
         mask = own.new_ones(rows, seen + rows, dtype=torch.bool).tril(seen) if causal and rows > 1 else None
         seen += rows

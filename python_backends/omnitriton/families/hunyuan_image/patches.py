@@ -8,15 +8,20 @@ from omnitriton.families.hunyuan_image.blocks import Block, chain, conv, group_n
 from omnitriton.families.hunyuan_image.config import Config
 from omnitriton.layers.weights import Weights
 
-RATES, EPS, SQUARE = 128, 1e-5, (3, 3)
+RATES = 128
+EPS = 1e-5
+SQUARE = (3, 3)
 
 
 class PatchesIn:
     def __init__(self, weights: Weights, config: Config) -> None:
-        width, inner = config.hidden_size, config.patch_embed_hidden_dim
-        self._time_row, self._time = _timer(weights / "timestep_emb", width), _timer(weights / "time_embed", width)
+        width = config.hidden_size
+        inner = config.patch_embed_hidden_dim
+        self._time_row = _timer(weights / "timestep_emb", width)
+        self._time = _timer(weights / "time_embed", width)
         self._first = conv(weights / "patch_embed.model.0", config.vae.latent_channels, inner, SQUARE)
-        self._block, self._dtype = _Residual(weights / "patch_embed.model.1", inner, width, width), weights.device.dtype
+        self._block = _Residual(weights / "patch_embed.model.1", inner, width, width)
+        self._dtype = weights.device.dtype
 
     def __call__(self, latents: Tensor, time: Tensor) -> Tensor:
         """From [channels, rows, columns] and [1]: a row for the time, and one for each latent."""
@@ -26,8 +31,11 @@ class PatchesIn:
 
 class PatchesOut:
     def __init__(self, weights: Weights, config: Config) -> None:
-        width, inner, layers = config.hidden_size, config.patch_embed_hidden_dim, weights / "final_layer.model"
-        self._time, self._block = _timer(weights / "time_embed_2", width), _Residual(layers / 0, width, inner, width)
+        width = config.hidden_size
+        inner = config.patch_embed_hidden_dim
+        layers = weights / "final_layer.model"
+        self._time = _timer(weights / "time_embed_2", width)
+        self._block = _Residual(layers / 0, width, inner, width)
         last = conv(layers / "1.2", inner, config.vae.latent_channels, SQUARE)
         self._last = chain([group_norm(layers / "1.0", inner, EPS), F.silu, last])
 

@@ -5,14 +5,15 @@ from dataclasses import dataclass, field
 
 from tokenizers import Tokenizer
 
-from omnitriton.errors import SetupError
-from omnitriton.families.checkpoint import Checkpoint
 from omnitriton.families.hunyuan_image.config import Config
-from omnitriton.families.stand_in import stand_in_tokenizer
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.tokenizer import stand_in_tokenizer
+from omnitriton.protocol.errors import SetupError
 
 Size = tuple[int, int]  # width, height
 
-START, END = "<|startoftext|>", "<|endoftext|>"
+START = "<|startoftext|>"
+END = "<|endoftext|>"
 MARKS = (
     *(START, END, "<boi>", "<eoi>", "<img>", "<cfg>", "<joint_img_sep>"),
     *("<think>", "</think>", "<recaption>", "</recaption>", "<answer>", "</answer>"),
@@ -66,10 +67,12 @@ def read_tokenizer(checkpoint: Checkpoint, config: Config) -> Tokenizer:
 
 
 class Template:
-    """Safe to use from several threads."""
+    """Owns the tokenizers and the table of sizes. It never changes, so the engine and side threads share it."""
 
     def __init__(self, tokenizer: Tokenizer, config: Config, instruct: bool) -> None:
-        self.tokenizer, self._instruct, self._size_mark = tokenizer, instruct, f"<img_size_{config.image_base_size}>"
+        self.tokenizer = tokenizer
+        self._instruct = instruct
+        self._size_mark = f"<img_size_{config.image_base_size}>"
         self.ids = {mark: self._fixed(mark).tokens[0] for mark in MARKS}
         known = enumerate(trained_sizes(config.image_base_size) + LATER_SIZES)
         named = {tokenizer.token_to_id(f"<img_ratio_{index}>"): size for index, size in known}
@@ -86,7 +89,7 @@ class Template:
         return self._fixed(START + system) + self._turn("\n\n" * bool(system)) + self._turn("User: ")
 
     def picture(self, size: Size, rows: int) -> tuple[Prompt, int]:
-        """One that the model looks at, and where its `rows` vectors start."""
+        """An input picture's tokens, and where its `rows` vectors start."""
         head = self._fixed(f"<boi>{self._size_mark}").tokens
         tokens = [*head, self.ratio(size), *[self.ids["<img>"]] * rows, self.ids["<eoi>"]]
         return Prompt(tokens, tokens), len(head) + 1
@@ -96,7 +99,9 @@ class Template:
 
     def answer(self, written: list[int]) -> Prompt:
         """What the model wrote, split afresh as it was in training, and all up to the token for the proportions."""
-        text, prompt, at = self.tokenizer.decode(written, skip_special_tokens=False), Prompt(), 0
+        text = self.tokenizer.decode(written, skip_special_tokens=False)
+        prompt = Prompt()
+        at = 0
         for match in SECTION.finditer(text):
             prompt += self._words(text[at : match.start()], self.tokenizer) + self._fixed(f"<{match[1]}>")
             prompt += self._words(match[2], self.tokenizer) + self._fixed(f"</{match[1]}>")

@@ -1,7 +1,6 @@
 """The video VAE that is stored with the model, and the vae stage. To it a picture is a few equal frames."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -9,24 +8,26 @@ import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from omnitriton.families.arrays import to_tensor
-from omnitriton.families.drawing import files
-from omnitriton.families.drawing.lane import LaneWorker
+from omnitriton.families.hunyuan_image import HunyuanImage
 from omnitriton.families.hunyuan_image.blocks import Block, chain, conv, group_norm
 from omnitriton.families.hunyuan_image.config import VaeConfig
 from omnitriton.layers.weights import Weights
-from omnitriton.messages import Files, Rendering
-from omnitriton.worker import Port
+from omnitriton.protocol.messages import VaeRequest
+from omnitriton.stages.arrays import to_tensor
+from omnitriton.stages.context import StageContext
+from omnitriton.stages.diffusion.output import send_images, to_pixels
+from omnitriton.stages.diffusion.serial_worker import SerialWorker
+from omnitriton.stages.worker import Port
 
-if TYPE_CHECKING:
-    from omnitriton.families.hunyuan_image import HunyuanImage
-
-CUBE, POINT, EPS = (3, 3, 3), (1, 1, 1), 1e-6
+CUBE = (3, 3, 3)
+POINT = (1, 1, 1)
+EPS = 1e-6
 
 
 class VaeEncoder:
     def __init__(self, weights: Weights, config: VaeConfig) -> None:
-        weights, widths = _precise(weights) / "vae.encoder", config.block_out_channels
+        weights = _precise(weights) / "vae.encoder"
+        widths = config.block_out_channels
         blocks = [conv(weights / "conv_in", 3, widths[0], CUBE)]
         for level, width in enumerate(widths):
             own = weights / "down" / level
@@ -36,11 +37,13 @@ class VaeEncoder:
                 blocks.append(_halving(own / "downsample.conv", width, widths[level + 1], frames))
         self._body = chain([*blocks, _middle(weights / "mid", widths[-1])])
         self._end = _step(weights, "_out", widths[-1], 2 * config.latent_channels)
-        self._config, self._device = config, weights.device
+        self._config = config
+        self._device = weights.device
 
     def __call__(self, picture: Image.Image, generator: torch.Generator) -> Tensor:
-        """A draw of the latents, [channels, rows, columns]."""
-        config, device = self._config, self._device
+        """A sample of the latents, [channels, rows, columns]."""
+        config = self._config
+        device = self._device
         pixels = torch.from_numpy(np.array(picture)).to(device.place).permute(2, 0, 1) / 127.5 - 1
         x = self._body(pixels[None, :, None].to(device.dtype).expand(-1, -1, config.ffactor_temporal, -1, -1))
         mean, log_variance = (self._end(x) + _narrowed(x, 2 * config.latent_channels))[0, :, 0].float().chunk(2)
@@ -51,7 +54,8 @@ class VaeEncoder:
 
 class VaeDecoder:
     def __init__(self, weights: Weights, config: VaeConfig) -> None:
-        weights, widths = _precise(weights) / "vae.decoder", config.block_out_channels[::-1]
+        weights = _precise(weights) / "vae.decoder"
+        widths = config.block_out_channels[::-1]
         first = conv(weights / "conv_in", config.latent_channels, widths[0], CUBE)
         blocks = [lambda x: first(x) + _widened(x, widths[0]), _middle(weights / "mid", widths[0])]
         for level, width in enumerate(widths):
@@ -61,27 +65,26 @@ class VaeDecoder:
                 frames = 2 if config.ffactor_temporal >> level > 1 else 1
                 blocks.append(_doubling(own / "upsample.conv", width, widths[level + 1], frames))
         self._body = chain([*blocks, _step(weights, "_out", widths[-1], 3)])
-        self._config, self._device = config, weights.device
+        self._config = config
+        self._device = weights.device
 
     def __call__(self, latents: Tensor) -> np.ndarray:
         """[height, width, 3] bytes: the last frame."""
         latents = latents.to(self._device.place) / self._config.scaling_factor + (self._config.shift_factor or 0)
-        pixels = self._body(latents[None, :, None].to(self._device.dtype))[0, :, -1].float()
-        return (pixels * 127.5 + 127.5).clamp(0, 255).round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
+        return to_pixels(self._body(latents[None, :, None].to(self._device.dtype))[0, :, -1])
 
 
-class Renderer(LaneWorker):
-    takes = Rendering
+class HunyuanVae(SerialWorker):
+    takes = VaeRequest
 
-    def __init__(self, family: "HunyuanImage") -> None:
-        super().__init__(family.open_parts())
-        self._decode = VaeDecoder(family.open_weights(), config := family.config.vae)
+    def __init__(self, context: StageContext[HunyuanImage]) -> None:
+        config = context.family.config.vae
+        super().__init__(context)
+        self._decode = VaeDecoder(context.open_weights(), config)
         self.warm_up(lambda: self._decode(torch.zeros(config.latent_channels, 16, 16)))
 
-    def work(self, port: Port, opening: Rendering) -> None:
-        drawn = [files.png(self._decode(latents)) for latents in to_tensor(opening.samples) if not port.closed]
-        port.reply(Files("image", drawn))
-        port.finish()
+    def work(self, port: Port, opening: VaeRequest) -> None:
+        send_images(port, (self._decode(latents) for latents in to_tensor(opening.samples) if not port.closed))
 
 
 def _precise(weights: Weights) -> Weights:

@@ -1,50 +1,55 @@
 """Any other diffusers pipeline. It runs whole in the dit stage; the other two check requests and write files."""
 
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import Any
 
-from omnitriton.families.drawing.family import DrawFamily
-from omnitriton.messages import Medium
-from omnitriton.worker import Worker
+from omnitriton.families.base import Family, StageSpec
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory import MemoryNeed
+from omnitriton.protocol.lazy import lazy
+from omnitriton.protocol.messages import Capabilities
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.diffusion.checkpoint import (
+    INDEX,
+    component_classes,
+    components_need,
+    diffusion_capabilities,
+    download_components,
+    pipeline_class,
+    refuse_tensor_parallelism,
+)
 
-if TYPE_CHECKING:
-    from omnitriton.families.pipelines.variants import Variants
+PipelineClasses = lazy("omnitriton.families.pipelines.classes:PipelineClasses")
 
 
-class Pipelines(DrawFamily):
-    name = "diffusers"
+def _whole_pipeline_need(family: Family, device: Any) -> MemoryNeed:
+    return components_need("dit", offloaded=component_classes(family.checkpoint))(family, device)
+
+
+class Pipelines(Family):
+    stages = {
+        "ar": StageSpec(lazy("omnitriton.families.pipelines.preprocessing:PipelinePreprocessor")),
+        "dit": StageSpec(lazy("omnitriton.families.pipelines.dit:PipelineWorker"), _whole_pipeline_need),
+        "vae": StageSpec(lazy("omnitriton.stages.diffusion.output:FileWorker")),
+    }
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return bool(pipeline_class(checkpoint))
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        refuse_tensor_parallelism(checkpoint, settings)
 
     @cached_property
-    def variants(self) -> "Variants":
-        from omnitriton.families.pipelines.variants import Variants
+    def pipeline_classes(self) -> Any:
+        """It imports diffusers, so it waits until it is needed."""
+        return PipelineClasses(self.checkpoint.json(INDEX))
 
-        return Variants(self.index)
+    @cached_property
+    def capabilities(self) -> Capabilities:  # type: ignore[override]
+        classes = self.pipeline_classes
+        return diffusion_capabilities("diffusers", self.settings, classes.inputs, classes.medium, classes.needs_picture)
 
-    @property
-    def medium(self) -> Medium:
-        return self.variants.medium
-
-    @property
-    def inputs(self) -> list[str]:
-        return self.variants.inputs
-
-    def held_by(self, stage: str) -> list[str]:
-        return list(self.parts) if stage == "dit" else []
-
-    def stays(self, part: str) -> bool:
-        return not self.settings.enable_cpu_offload
-
-    def ar(self) -> Worker:
-        from omnitriton.families.pipelines.planning import Planner
-
-        return Planner(self.open_parts(), self.variants)
-
-    def dit(self) -> Worker:
-        from omnitriton.families.pipelines.running import PipelineWorker
-
-        return PipelineWorker(self.open_parts(), self.variants)
-
-    def vae(self) -> Worker:
-        from omnitriton.families.drawing.files import FileWorker
-
-        return FileWorker(self.open_parts())
+    def download(self) -> None:
+        download_components(self.checkpoint)

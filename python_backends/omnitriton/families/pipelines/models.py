@@ -12,12 +12,13 @@ from diffusers.hooks.context_parallel import apply_context_parallel
 from diffusers.models._modeling_parallel import ContextParallelOutput, gather_size_by_comm
 from torch.distributed.device_mesh import init_device_mesh
 
-from omnitriton.errors import SetupError
-from omnitriton.families.drawing.parts import Parts
-from omnitriton.families.drawing.ranks import Ranks, attempt, check_ranks
-from omnitriton.families.pipelines.planning import DENOISERS
-from omnitriton.layers.joint_ops import JointOps
-from omnitriton.layers.projection import Projection, Workshop
+from omnitriton.distributed.ranks import RankGroup
+from omnitriton.families.pipelines.preprocessing import DENOISERS
+from omnitriton.layers.projection import Projection, ProjectionContext
+from omnitriton.ops.joint import JointOps
+from omnitriton.protocol.errors import SetupError
+from omnitriton.stages.diffusion.components import Components
+from omnitriton.stages.diffusion.parallel import attempt, check_ranks, start_ranks, step_ranks
 
 MISPLANNED = ("LTX2VideoTransformer3DModel",)  # diffusers has a plan to divide their sequences, which fails
 # These call their DiT once for each branch of guidance, and do not look at the first result until they have both.
@@ -27,42 +28,54 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class Models:
-    def __init__(self, parts: Parts, names: Iterable[str]) -> None:
-        self._parts, self._settings = parts, parts.settings
-        self.loaded = {name: parts.load(name) for name in names}
+    """Owns one rank's components. On rank 0 the engine thread and the runs' threads call it, one at a time.
+
+    On the other ranks, the process's main thread does.
+    """
+
+    def __init__(self, components: Components, names: Iterable[str]) -> None:
+        self._components = components
+        self._settings = components.settings
+        self.loaded = {name: components.load(name) for name in names}
         # Some pipelines cannot be made without their VAE's config.
-        self.pipeline = parts.pipeline(**{"vae": self.loaded.get("vae") or parts.outline("vae")} | self.loaded)
+        self.pipeline = components.pipeline(
+            **{"vae": self.loaded.get("vae") or components.empty_model("vae")} | self.loaded
+        )
         self._dits = {name: self.loaded[name] for name in DENOISERS if name in self.loaded}
         self._forwards: dict[str, Any] = {}  # with several ranks, the DiTs' own
         self._thread = threading.local()
         self._check()
-        parts.add_loras(self.pipeline)
-        for model in self._dits.values() if parts.wants_fp8() else ():
-            _quantise(model, Workshop(JointOps(), parts.device.place, parts.home, fp8=True))
+        components.add_loras(self.pipeline)
+        for model in self._dits.values() if components.wants_fp8() else ():
+            _quantise(model, ProjectionContext(JointOps(), components.device.place, components.weight_device, fp8=True))
         for part in self.loaded.values():
             if isinstance(part, torch.nn.Module):
-                parts.settle(part)
-        if parts.device.is_cuda:
+                components.place_model(part)
+        if components.device.is_cuda:
             torch.backends.cuda.enable_cudnn_sdp(True)  # lengths repeat here, step after step
 
-    def lead(self) -> Ranks:
+    def start_other_ranks(self) -> RankGroup:
         """Starts the other ranks, if there are any. From then on they take part in every call of a DiT."""
-        ranks = Ranks(self._parts, self, partial(Models, names=list(self._dits)))
+        ranks = start_ranks(self._components, self, partial(Models, names=list(self._dits)))
         for name in self._forwards:
-            self._dits[name].forward = partial(self._spread, ranks, name)
+            self._dits[name].forward = partial(self._parallel_forward, ranks, name)
         return ranks
 
-    def serve(self, pipeline: Any) -> None:
+    def bind_thread(self, pipeline: Any) -> None:
         """Says whose calls this thread will make."""
-        self._thread.pipeline, self._thread.held = pipeline, None
+        self._thread.pipeline = pipeline
+        self._thread.pending = None
 
     def join(self) -> None:
-        shape = self._settings.cfg_parallel_size, 1, (degree := self._settings.ulysses_degree)
-        self._half = dist.get_rank() // degree
+        degree = self._settings.ulysses_degree
+        shape = self._settings.cfg_parallel_size, 1, degree
+        self._cfg_rank = dist.get_rank() // degree
         if degree > 1:
-            place, plan = self._parts.device.place, ContextParallelConfig(1, degree, ulysses_anything=True)
+            place = self._components.device.place
+            plan = ContextParallelConfig(1, degree, ulysses_anything=True)
             mesh = init_device_mesh(place.type, shape, mesh_dim_names=("half", *plan.mesh_dim_names))
-            (config := ParallelConfig(plan)).setup(dist.get_rank(), dist.get_world_size(), place, mesh=mesh)
+            config = ParallelConfig(plan)
+            config.setup(dist.get_rank(), dist.get_world_size(), place, mesh=mesh)
             for model in self._dits.values():
                 _divide_sequences(model, config)
         self._forwards = {name: model.forward for name, model in self._dits.items()}
@@ -72,9 +85,9 @@ class Models:
         outputs: list[Any] = []
 
         def work() -> None:
-            outputs.extend(self._forwards[name](*args, **named) for args, named in calls[self._half :][:1])
+            outputs.extend(self._forwards[name](*args, **named) for args, named in calls[self._cfg_rank :][:1])
 
-        if not attempt(work, self._settings, self._parts.device.place):
+        if not attempt(work, self._settings, self._components.device.place):
             return None
         if len(calls) == 2:
             second = outputs[0][0].clone(memory_format=torch.contiguous_format)
@@ -82,18 +95,19 @@ class Models:
             outputs.append((second,))
         return outputs
 
-    def _spread(self, ranks: Ranks, name: str, *args: Any, **named: Any) -> Any:
+    def _parallel_forward(self, ranks: RankGroup, name: str, *args: Any, **named: Any) -> Any:
         """A guided step's first call waits for its second. It gets an empty tensor, which is filled in then."""
         own = self._thread
-        if own.held:
-            (call, empty), own.held = own.held, None
-            first, second = ranks.run("forward", name, [call, (args, named)])
+        if own.pending:
+            call, empty = own.pending
+            own.pending = None
+            first, second = step_ranks(ranks, "forward", name, [call, (args, named)])
             empty.data = first[0]
             return second
         if self._settings.cfg_parallel_size > 1 and _is_guided(own.pipeline):
-            own.held = (args, named), self._parts.device.empty(0)
-            return (own.held[1],)
-        return ranks.run("forward", name, [(args, named)])[0]
+            own.pending = (args, named), self._components.device.empty(0)
+            return (own.pending[1],)
+        return step_ranks(ranks, "forward", name, [(args, named)])[0]
 
     def set_lora(self, name: str | None, scale: float | None) -> None:
         owner = self.pipeline if hasattr(self.pipeline, "set_adapters") else self.pipeline.transformer
@@ -104,7 +118,8 @@ class Models:
             owner.disable_lora()
 
     def _check(self) -> None:
-        settings, pipeline = self._settings, self._parts.family.pipeline
+        settings = self._settings
+        pipeline = self._components.pipeline_class
         pairs = pipeline.startswith(PAIRED)
         divides = all(each._cp_plan and type(each).__name__ not in MISPLANNED for each in self._dits.values())
         ways = {"cfg_parallel_size": pairs, "ulysses_degree": divides}
@@ -121,7 +136,7 @@ def _is_guided(pipeline: Any) -> bool:
 
 
 def _divide_sequences(model: Any, config: Any) -> None:
-    """As diffusers' `enable_parallelism`, which picks a card by itself and fails where there is none."""
+    """As diffusers' `enable_parallelism`, which picks a GPU by itself and fails where there is none."""
     for module in model.modules():
         if hasattr(getattr(module, "processor", None), "_parallel_config"):
             module.processor._parallel_config = config
@@ -143,10 +158,10 @@ def _gather(group: Any, axis: int, _module: Any, _args: Any, own: torch.Tensor) 
     return whole.movedim(0, axis).contiguous()
 
 
-def _quantise(model: Any, shop: Workshop) -> None:
+def _quantise(model: Any, projections: ProjectionContext) -> None:
     """The attention and MLP layers of the repeated blocks. An adapter stays as it is, around its layer."""
     for block in [each for each in model.modules() if type(each).__name__ in model._repeated_blocks]:
         for name, layer in list(block.named_modules()):
             wanted = isinstance(layer, torch.nn.Linear) and not any(word in name for word in ("lora_", "norm", "mod"))
             if wanted and layer.in_features % 16 == layer.out_features % 16 == 0:
-                block.set_submodule(name, Projection(shop, layer, large=True))
+                block.set_submodule(name, Projection(projections, layer, large=True))

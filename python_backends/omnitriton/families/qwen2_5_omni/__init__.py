@@ -1,27 +1,31 @@
-"""Qwen2.5-Omni: a thinker that hears and sees, a talker that reads its hidden states, and a flow-matching decoder."""
+"""Qwen2.5-Omni: a multimodal thinker, a talker that reads its hidden states, and a flow-matching decoder."""
 
-from typing import TYPE_CHECKING
-
-from omnitriton.engine.memory import Need
-from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.family import Family
-from omnitriton.messages import Capabilities
-from omnitriton.settings import Settings
-from omnitriton.worker import Worker
-
-if TYPE_CHECKING:
-    from omnitriton.layers.device import Device
+from omnitriton.families.base import Family, stages_in
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.messages import Capabilities
+from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import STAGES, TEXT_CHAIN
+from omnitriton.stages.talker.voices import Preset
 
 SPEAKERS_FILE = "spk_dict.pt"
 VOICES = ("chelsie", "ethan")
+SYSTEM_PROMPT = (  # the talker was trained under it
+    "You are Qwen, a virtual human developed by the Qwen Team, Alibaba Group, capable of perceiving auditory and "
+    "visual inputs, as well as generating text and speech."
+)
 
 
 class Qwen25Omni(Family):
     model_types = ("qwen2_5_omni",)
+    stages = stages_in("omnitriton.families.qwen2_5_omni.stages", *STAGES)
+    presets = {"chelsie": Preset("en", "female"), "ethan": Preset("en", "male")}
+    system_prompt = SYSTEM_PROMPT
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(settings, checkpoint)
         self.speaks = checkpoint.json("config.json").get("enable_audio_output", True)
+        if not self.speaks:
+            self.stages = {stage: self.stages[stage] for stage in TEXT_CHAIN.stages}
         self.capabilities = Capabilities(
             family="qwen2_5_omni",
             model=settings.model,
@@ -30,39 +34,10 @@ class Qwen25Omni(Family):
             outputs=["text", "audio"] if self.speaks else ["text"],
             voices=list(VOICES) if self.speaks else [],
             thinker_reads=self.speaks,
+            frame_seconds=0.02,
         )
 
     def download(self) -> None:
         super().download()
         if self.speaks:
             self.checkpoint.files(SPEAKERS_FILE)
-
-    def needs(self, device: "Device") -> dict[str, Need]:
-        from omnitriton.families.loading import read_config
-        from omnitriton.families.qwen2_5_omni.stages import needs
-
-        return needs(read_config(self.checkpoint), device)
-
-    def encoder(self) -> Worker:
-        from omnitriton.families.qwen2_5_omni.encoder import encoder
-
-        return encoder(self)
-
-    def thinker(self) -> Worker:
-        from omnitriton.families.qwen2_5_omni.stages import thinker
-
-        return thinker(self)
-
-    def talker(self) -> Worker:
-        if not self.speaks:
-            return super().talker()
-        from omnitriton.families.qwen2_5_omni.stages import talker
-
-        return talker(self)
-
-    def code2wav(self) -> Worker:
-        if not self.speaks:
-            return super().code2wav()
-        from omnitriton.families.qwen2_5_omni.token2wav import code2wav
-
-        return code2wav(self)

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import kaiser_sinc_filter1d
 
-from omnitriton.layers.flow_ops import flow_ops, within
-from omnitriton.layers.gan import ResidualBlock, Snake, blend, convolution
+from omnitriton.layers.hifigan import ResidualBlock, Snake, blend, convolution
 from omnitriton.layers.weights import Weights
+from omnitriton.ops.flow import within
 
 TAPS = 12
 FLOOR = 115  # decibels
@@ -19,7 +19,7 @@ class _SmoothSnake(Snake):
     def __init__(self, weights: Weights, channels: int) -> None:
         super().__init__(*(weights.take(f"act.{name}", channels).exp() for name in ("alpha", "beta")))
         self._taps = kaiser_sinc_filter1d(0.25, 0.3, TAPS).flatten().to(weights.device.place)
-        self._ops = flow_ops(weights.device)
+        self._ops = weights.device.ops
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
         return self._ops.smooth_snake(x, lengths, self.factors, self._taps)
@@ -31,18 +31,21 @@ def _activation(weights: Weights, channels: int, unit: int, which: int) -> _Smoo
 
 class BigVGAN:
     def __init__(self, weights: Weights, config: Any) -> None:
-        channels, kinds = config.upsample_initial_channel, len(config.resblock_kernel_sizes)
-        self._first, self._stages = convolution(weights / "conv_pre", channels, config.mel_dim, 7, causal=False), []
+        channels = config.upsample_initial_channel
+        kinds = len(config.resblock_kernel_sizes)
+        self._first = convolution(weights / "conv_pre", channels, config.mel_dim, 7, causal=False)
+        self._stages = []
         for at, (stride, taps) in enumerate(zip(config.upsample_rates, config.upsample_kernel_sizes, strict=True)):
-            up, channels = weights / "ups" / at / 0, channels // 2
-            stretch = up.take("weight", 2 * channels, channels, taps), up.take("bias", channels)
+            up = weights / "ups" / at / 0
+            channels = channels // 2
+            upsample = up.take("weight", 2 * channels, channels, taps), up.take("bias", channels)
             blocks = [
                 ResidualBlock(weights / "resblocks" / (at * kinds + kind), channels, *sizes, False, _activation)
                 for kind, sizes in enumerate(
                     zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True)
                 )
             ]
-            self._stages.append((stretch, stride, (taps - stride) // 2, blocks))
+            self._stages.append((upsample, stride, (taps - stride) // 2, blocks))
         self._last_snake = _SmoothSnake(weights / "activation_post", channels)
         self._last = weights.take("conv_post.weight", 1, channels, 7)
 
@@ -50,7 +53,8 @@ class BigVGAN:
         """Natural logarithms [batch, frames, mels] to samples [batch, frames, samples in a frame]."""
         decibels = mel.mT * (20 / math.log(10)) - 20
         x = self._first(within((2 * decibels / FLOOR + 1).clamp(-1, 1), lengths))
-        for stretch, stride, padding, blocks in self._stages:
-            x, lengths = F.conv_transpose1d(within(x, lengths), *stretch, stride, padding), lengths * stride
+        for upsample, stride, padding, blocks in self._stages:
+            x = F.conv_transpose1d(within(x, lengths), *upsample, stride, padding)
+            lengths = lengths * stride
             x = blend(blocks, x, lengths)
         return F.conv1d(self._last_snake(x, lengths), self._last, padding=3).clamp(-1, 1).view(*mel.shape[:2], -1)

@@ -4,12 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from omnitriton.errors import SetupError
-from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.loading import read_pickle
-from omnitriton.families.processors import Processors
 from omnitriton.families.qwen2_5_omni import SPEAKERS_FILE, VOICES
 from omnitriton.layers.weights import Weights
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.models import read_pickle
+from omnitriton.loading.processors import Processors
+from omnitriton.protocol.errors import SetupError
 
 END_OF_TURN = 151645
 PROCESSORS = Processors(
@@ -27,7 +27,8 @@ class Speaker(NamedTuple):
 
 def read_speakers(checkpoint: Checkpoint, config: Any, weights: Weights) -> dict[str, Speaker]:
     if checkpoint.dummy:
-        dit, first = config.token2wav_config.dit_config, config.talker_config.tts_text_start_token_id
+        dit = config.token2wav_config.dit_config
+        first = config.talker_config.tts_text_start_token_id
         return {
             name: Speaker(first - at, weights.take(name, 1, dit.enc_emb_dim), weights.take(name, 1, 400, dit.mel_dim))
             for at, name in enumerate(VOICES)

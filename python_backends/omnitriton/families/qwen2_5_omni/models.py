@@ -14,12 +14,12 @@ from omnitriton.engine.generation import NEVER, STOP_TOKEN
 from omnitriton.engine.model import Model
 from omnitriton.engine.sequence import Row
 from omnitriton.families.qwen2_5_omni.files import END_OF_TURN
-from omnitriton.families.thinker import language_model
-from omnitriton.layers.decoder import Decoder, Variant
+from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.mel_dit import Affine, affine
 from omnitriton.layers.weights import Weights
+from omnitriton.stages.thinker.worker import language_model
 
-VARIANT = Variant(head_norms=False, qkv_bias=True, rotary_blocks=True)
+VARIANT = DecoderVariant(head_norms=False, qkv_bias=True, rotary_blocks=True)
 
 
 def _projection(weights: Weights, talker: Any) -> Affine:
@@ -27,6 +27,8 @@ def _projection(weights: Weights, talker: Any) -> Affine:
 
 
 class ThinkerModel(Model):
+    injection_depth = 1
+
     def __init__(self, weights: Weights, config: Any) -> None:
         text = config.thinker_config.text_config
         text.tie_word_embeddings = getattr(config.thinker_config, "tie_word_embeddings", False)  # the one that counts
@@ -45,11 +47,15 @@ class ThinkerModel(Model):
 class TalkerModel(Model):
     """A row is the mark of a vector from the thinker, and a code."""
 
-    parts, takes_vectors = 2, True
+    parts = 2
+    takes_vectors = True
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        own, talker, self._text = weights / "talker", config.talker_config, config.thinker_config.text_config
-        self._projection, decoder = _projection(weights, talker), Decoder(own / "model", talker, VARIANT)
+        own = weights / "talker"
+        talker = config.talker_config
+        self._text = config.thinker_config.text_config
+        self._projection = _projection(weights, talker)
+        decoder = Decoder(own / "model", talker, VARIANT)
         codes = own.take("model.embed_tokens.weight", talker.vocab_size, talker.embedding_size)
         head = own.linear(own.take("codec_head.weight", talker.vocab_size, talker.hidden_size), norm=decoder.norm)
         bans = torch.zeros(talker.vocab_size, dtype=torch.int8)
@@ -62,5 +68,5 @@ class TalkerModel(Model):
         words = weights.take("thinker.model.embed_tokens.weight", self._text.vocab_size, self._text.hidden_size)
         return F.linear(words[tokens], *self._projection)
 
-    def next_row(self, cue: int, sample: list[int]) -> Row:
-        return (-1 - cue, *sample)
+    def next_row(self, conditioning: int, sample: list[int]) -> Row:
+        return (-1 - conditioning, *sample)

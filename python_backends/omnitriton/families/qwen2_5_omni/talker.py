@@ -7,20 +7,20 @@ from torch import Tensor
 
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.sequence import Row
-from omnitriton.errors import RequestError
-from omnitriton.families.arrays import rotary_positions, to_array, to_tensor
-from omnitriton.families.family import Family
-from omnitriton.families.flow_talker import FlowUtterance
+from omnitriton.families.base import Family
 from omnitriton.families.qwen2_5_omni.models import TalkerModel
-from omnitriton.families.script import Piece, Script
-from omnitriton.families.splitting import is_speakable
-from omnitriton.families.talker import Casting, Manner, Opening, TalkerWorker
-from omnitriton.messages import Array, Decoding, Open, Text, Voicing
-from omnitriton.parameters import Parameters, Sampling
-from omnitriton.worker import Job, Port
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.messages import Array, Code2WavRequest, Open, TalkerRequest, Text
+from omnitriton.protocol.parameters import Parameters, Sampling
+from omnitriton.stages.arrays import rotary_positions, to_array, to_tensor
+from omnitriton.stages.talker.flow_job import FlowTalkerJob
+from omnitriton.stages.talker.prompt import PromptBuilder, TalkerPrompt
+from omnitriton.stages.talker.text_source import Piece, TextSource
+from omnitriton.stages.talker.worker import TalkerDefaults, TalkerWorker
+from omnitriton.stages.worker import Job, Port
+from omnitriton.text.segmenter import is_speakable
 
 TALKER = Sampling(temperature=0.9, top_k=40, top_p=0.8, repetition_penalty=1.05)
-CODES_PER_FRAME = 4
 
 
 def _mark(vector: bytes) -> int:
@@ -29,43 +29,57 @@ def _mark(vector: bytes) -> int:
 
 
 class StateTalker(TalkerWorker[TalkerModel]):
+    """Owns the talker's engine and the marker vectors, and opens a job for each stream. The engine thread runs it."""
+
     def __init__(self, family: Family, engine: Engine, model: TalkerModel, config: Any, markers: Tensor) -> None:
         """`markers` are the vectors that end the text, that pad it, and that open it in each voice."""
         end, padding, *openers = self.markers = [to_array(vector).data for vector in markers]
-        super().__init__(engine, model, Manner(TALKER, Sampling(), _mark(end), _mark(padding), 0, CODES_PER_FRAME))
-        self._voices, self._config = family.voices, config
+        super().__init__(
+            engine,
+            model,
+            TalkerDefaults(TALKER, Sampling(), _mark(end), _mark(padding), family.capabilities.frame_seconds),
+        )
+        self._voices = family.voices
+        self._config = config
         self._openers = dict(zip(family.voices.presets, openers, strict=True))
 
     def open(self, port: Port, opening: Open) -> Job:
-        if not isinstance(opening, Voicing):
+        if not isinstance(opening, TalkerRequest):
             raise self.refusal()
-        prompt, voice = opening.prompt, self._voices.resolve(opening.prompt.voice)
+        prompt = opening.prompt
+        voice = self._voices.resolve(opening.prompt.voice)
         states = self.vectors(opening.states, len(prompt.tokens))
         rows: list[Row] = [(-1 - _mark(vector), -1) for vector in states]
         rows.append((-1 - _mark(self._openers[voice]), self._config.tts_codec_pad_token_id))
-        script = _States(self, port, [*self.markers, *states], opening.passages)
-        utterance = FlowUtterance(self, port, script, prompt.parameters, prompt.field)
-        utterance.cast(
-            _Reply(self._config, voice, Opening(rows, rotary_positions(len(rows) + 1, prompt.media)), script)
+        text_source = _ThinkerStates(self, port, [*self.markers, *states], opening.passages)
+        job = FlowTalkerJob(self, port, text_source, prompt.parameters, prompt.field)
+        job.set_prompt_builder(
+            _ReplyPromptBuilder(
+                self._config, voice, TalkerPrompt(rows, rotary_positions(len(rows) + 1, prompt.media)), text_source
+            )
         )
-        return utterance
+        return job
 
     def vectors(self, states: Array | None, count: int) -> list[bytes]:
         if not count:
             return []
         if not states or states.shape != (count, self.model.decoder.width):
             raise RequestError("in", "the talker needs the thinker's state of every token")
-        data, size = to_array(to_tensor(states).to(self.model.device.dtype)).data, len(self.markers[0])
+        data = to_array(to_tensor(states).to(self.model.device.dtype)).data
+        size = len(self.markers[0])
         return [data[at : at + size] for at in range(0, len(data), size)]
 
 
-class _States(Script):
+class _ThinkerStates(TextSource):
     """Its tokens are marks. `vectors` holds what they stand for, for the passage that is being read."""
 
     def __init__(self, worker: StateTalker, port: Port, prompt: list[bytes], passages: bool) -> None:
-        self.continues, self._worker, self._port = passages, worker, port
+        self.continues = passages
+        self._worker = worker
+        self._port = port
         self._prompt = {-1 - _mark(vector): vector for vector in prompt}
-        self.vectors, self._ended = self._prompt, True
+        self.vectors = self._prompt
+        self._ended = True
         self._texts: deque[tuple[Text, list[bytes]]] = deque()
 
     def add(self, text: Text) -> None:
@@ -77,25 +91,31 @@ class _States(Script):
     def next(self) -> Piece | None:
         if not self._texts:
             return None
-        (text, vectors), self.vectors = self._texts.popleft(), dict(self._prompt) if self._ended else self.vectors
+        text, vectors = self._texts.popleft()
+        self.vectors = dict(self._prompt) if self._ended else self.vectors
         self.vectors.update({-1 - _mark(vector): vector for vector in vectors})
-        self._ended, self.exhausted, self.progress = bool(text.ends), text.ends == "text", text.progress
+        self._ended = bool(text.ends)
+        self.exhausted = text.ends == "text"
+        self.progress = text.progress
         if text.ends == "passage":
             self._port.acknowledge()
         speakable = is_speakable(text.text) if self.continues else bool(vectors)
-        return Piece([*map(_mark, vectors)], text.text, speakable, self._ended)
+        return Piece([*map(_mark, vectors)], text.text, speakable, self._ended, text.pause)
 
 
-class _Reply(Casting):
-    def __init__(self, config: Any, voice: str, prompt: Opening, script: _States) -> None:
-        self._config, self._voice, self._prompt, self._script = config, voice, prompt, script
+class _ReplyPromptBuilder(PromptBuilder):
+    def __init__(self, config: Any, voice: str, prompt: TalkerPrompt, text_source: _ThinkerStates) -> None:
+        self._config = config
+        self._voice = voice
+        self._prompt = prompt
+        self._text_source = text_source
 
-    def decoding(self, parameters: Parameters) -> Decoding:
-        return Decoding(self._voice, parameters.speed, seed=parameters.seed or 0)
+    def code2wav_request(self, parameters: Parameters) -> Code2WavRequest:
+        return Code2WavRequest(self._voice, parameters.speed, seed=parameters.seed or 0)
 
-    def opening(self, text: deque[int], ended: bool) -> Opening:
+    def build(self, text: deque[int], ended: bool) -> TalkerPrompt:
         return self._prompt._replace(
             rows=[*self._prompt.rows, (-1 - text.popleft(), self._config.tts_codec_start_token_id)],
-            vectors=self._script.vectors,
+            vectors=self._text_source.vectors,
             history=(self._config.tts_codec_pad_token_id,),  # it is in the prompt, and is also a stop
         )

@@ -8,20 +8,18 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from omnitriton.errors import RequestError
-from omnitriton.families.family import Family
-from omnitriton.families.flowing import Chunking, FlowCodec, FlowWorker, Voice
-from omnitriton.families.loading import in_float32, open_weights, read_config
 from omnitriton.families.qwen2_5_omni.bigvgan import BigVGAN
-from omnitriton.families.qwen2_5_omni.files import Speaker, read_speakers
+from omnitriton.families.qwen2_5_omni.files import Speaker
 from omnitriton.layers.mel_dit import MelDiT, Reach, Shape, affine
-from omnitriton.layers.solver import THREE_EIGHTHS, Solver
+from omnitriton.layers.ode_solver import THREE_EIGHTHS, Solver
 from omnitriton.layers.weights import Weights
-from omnitriton.messages import Decoding
-from omnitriton.worker import Worker
+from omnitriton.loading.models import in_float32
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.messages import Code2WavRequest
+from omnitriton.stages.code2wav.flow_matching import Chunking, FlowCodec, Voice
 
 
-def draw_noise(seed: int, start: int, end: int, block: int, mels: int) -> Tensor:
+def sample_noise(seed: int, start: int, end: int, block: int, mels: int) -> Tensor:
     """Each block has a random stream of its own, since one that is solved twice must start the same both times."""
     blocks = [
         np.random.default_rng([seed % 2**64, at // block]).standard_normal((block, mels), np.float32)
@@ -31,16 +29,26 @@ def draw_noise(seed: int, start: int, end: int, block: int, mels: int) -> Tensor
 
 
 class Token2Wav(FlowCodec):
-    """The DiT's input layer is linear, so each code and each speaker goes through it once, here."""
+    """Owns the weights of the DiT and the vocoder, and the preset voices. The code2wav engine thread runs it.
+
+    The DiT's input layer is linear, so each code and each speaker goes through it once, here.
+    """
 
     def __init__(self, weights: Weights, config: Any, speakers: dict[str, Speaker]) -> None:
-        dit, dtype, weights = config.dit_config, weights.device.dtype, in_float32(weights)
-        own, layers, block = weights / "code2wav_dit_model", range(dit.num_hidden_layers), dit.block_size // dit.repeats
+        dit = config.dit_config
+        dtype = weights.device.dtype
+        weights = in_float32(weights)
+        own = weights / "code2wav_dit_model"
+        layers = range(dit.num_hidden_layers)
+        block = dit.block_size // dit.repeats
         reaches = [Reach(int(at in dit.look_backward_layers), int(at in dit.look_ahead_layers)) for at in layers]
         sizes = dit.mel_dim, dit.hidden_size, dit.num_attention_heads, dit.head_dim, dit.hidden_size * dit.ff_mult
         shape = Shape(*sizes, dit.block_size, reaches, "ff.ff.0", "ff.ff.3")
-        self.device, self.dit = weights.device, MelDiT(own, shape, Solver(THREE_EIGHTHS, 9, 0.5), dtype)
-        self.codebook, self.frames_per_code, self.features = dit.num_embeds + 1, dit.repeats, dit.mel_dim
+        self.device = weights.device
+        self.dit = MelDiT(own, shape, Solver(THREE_EIGHTHS, 9, 0.5), dtype)
+        self.codebook = dit.num_embeds + 1
+        self.frames_per_code = dit.repeats
+        self.features = dit.mel_dim
         history, ahead = (block * sum(blocks) for blocks in zip(*reaches, strict=True))
         self.chunking = Chunking(2 * block, 0, 2 * block, 8 * block, history, ahead, 0, 36, 12)
         self._vocoder = BigVGAN(weights / "code2wav_bigvgan_model", config.bigvgan_config)
@@ -50,15 +58,16 @@ class Token2Wav(FlowCodec):
         self.of_point, of_recording, of_code, of_speaker = (part.contiguous() for part in matrix.split(widths, 1))
         self.codes = F.linear(own.take("text_embed.codec_embed.weight", self.codebook, dit.emb_dim), of_code, bias)
         with self.device.place:
-            listener = ECAPA_TimeDelayNet(dit).float().eval().requires_grad_(False)
-        (own / "input_embed.spk_encoder").fill(listener)
+            speaker_encoder = ECAPA_TimeDelayNet(dit).float().eval().requires_grad_(False)
+        (own / "input_embed.spk_encoder").fill(speaker_encoder)
         self._voices = {}
         for name, (_, embedding, mel) in speakers.items():
-            heard, silent = listener(torch.cat([mel, torch.zeros_like(mel)]).to(matrix)) @ of_recording.T
-            self._voices[name] = torch.stack([heard + embedding.to(matrix)[0] @ of_speaker.T, silent + self.codes[0]])
+            cond, uncond = speaker_encoder(torch.cat([mel, torch.zeros_like(mel)]).to(matrix)) @ of_recording.T
+            self._voices[name] = torch.stack([cond + embedding.to(matrix)[0] @ of_speaker.T, uncond + self.codes[0]])
 
-    def voice(self, opening: Decoding) -> Voice:
-        if (name := opening.voice or next(iter(self._voices))) not in self._voices:
+    def voice(self, opening: Code2WavRequest) -> Voice:
+        name = opening.voice or next(iter(self._voices))
+        if name not in self._voices:
             raise RequestError("in", "the decoder has no such voice")
         return _Preset(self, self._voices[name], opening.seed)
 
@@ -68,19 +77,16 @@ class Token2Wav(FlowCodec):
 
 class _Preset(Voice):
     def __init__(self, codec: Token2Wav, speaker: Tensor, seed: int) -> None:
-        self._codec, self._speaker, self._seed = codec, speaker, seed
+        self._codec = codec
+        self._speaker = speaker
+        self._seed = seed
 
     def conditions(self, codes: list[int], start: int, end: int) -> Tensor:
-        rate, table = self._codec.frames_per_code, self._codec.codes
+        rate = self._codec.frames_per_code
+        table = self._codec.codes
         ids = torch.tensor(codes[start // rate : end // rate]).repeat_interleave(rate)
         return F.pad(table[ids.to(table.device, non_blocking=True), None], (0, 0, 0, 1)) + self._speaker
 
     def noise(self, start: int, end: int) -> Tensor:
         shape = self._codec.dit.shape
-        return draw_noise(self._seed, start, end, shape.block, shape.mels)
-
-
-def code2wav(family: Family) -> Worker:
-    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
-    speakers = read_speakers(family.checkpoint, config, weights)
-    return FlowWorker(Token2Wav(weights / "token2wav", config.token2wav_config, speakers))
+        return sample_noise(self._seed, start, end, shape.block, shape.mels)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from omnitriton.families.processors import Processors
+from omnitriton.loading.processors import Processors
 
 PUBLISHED = {
     "audio_token_id": 151675,

@@ -1,56 +1,62 @@
-"""Builds each of Qwen3-Omni's workers, and says what they need of a card."""
+"""Builds each of Qwen3-Omni's workers, and says how much GPU memory they need."""
 
-from typing import Any
-
-from omnitriton.engine import memory
-from omnitriton.engine.engine import Engine
-from omnitriton.families.chat_format import ChatFormat
-from omnitriton.families.code2wav import CodecWorker, codec_need, codec_slots
-from omnitriton.families.family import Family
-from omnitriton.families.loading import model_need, open_weights, read_config
-from omnitriton.families.qwen3_omni.models import Code2Wav, OmniTalkerModel, thinker_model
+from omnitriton.families.base import Family
+from omnitriton.families.qwen3_omni.encoder import OmniTowers
+from omnitriton.families.qwen3_omni.models import Code2Wav, OmniTalkerModel, OmniThinkerModel
 from omnitriton.families.qwen3_omni.processor import PROCESSORS
 from omnitriton.families.qwen3_omni.talker import OmniTalker
-from omnitriton.families.thinker import ThinkerWorker, default_sampling
-from omnitriton.layers.device import Device
-from omnitriton.settings import Settings
-from omnitriton.worker import Worker
-
-TOWER_WEIGHTS = 1_300_000_000  # the audio and vision encoders' parameters, rounded up
-TOWER_ACTIVATIONS = memory.GIB
-
-
-def thinker(family: Family) -> Worker:
-    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
-    cache, context = (
-        family.cache_bytes("thinker", weights.device),
-        config.thinker_config.text_config.max_position_embeddings,
-    )
-    engine = Engine(thinker_model(weights, config), family.settings, context, cache)
-    return ThinkerWorker(
-        engine, PROCESSORS.read_tokenizer(family.checkpoint, config), default_sampling(family.checkpoint, 8192)
-    )
+from omnitriton.loading.memory import MemoryNeed
+from omnitriton.loading.models import model_need, read_config
+from omnitriton.ops.device import Device
+from omnitriton.stages.code2wav.codec import CodecWorker, codec_need, codec_slots
+from omnitriton.stages.context import StageContext
+from omnitriton.stages.encoder.multimodal import MultimodalEncoder
+from omnitriton.stages.encoder.towers import towers_need
+from omnitriton.stages.thinker.worker import ThinkerWorker, default_sampling
+from omnitriton.stages.worker import Worker
+from omnitriton.text.chat_template import ChatTemplate
 
 
-def talker(family: Family) -> Worker:
-    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
-    cache, model = family.cache_bytes("talker", weights.device), OmniTalkerModel(weights, config)
-    engine = Engine(model, family.settings, config.talker_config.text_config.max_position_embeddings, cache)
-    return OmniTalker(family, engine, model, config, ChatFormat(PROCESSORS.read_tokenizer(family.checkpoint, config)))
+def encoder(context: StageContext) -> Worker:
+    config = read_config(context.checkpoint)
+    towers = OmniTowers(context.open_weights(), config.thinker_config)
+    return MultimodalEncoder(context, towers, PROCESSORS.read(context.checkpoint, config))
 
 
-def code2wav(family: Family) -> Worker:
-    config, weights = read_config(family.checkpoint), open_weights(family.checkpoint, family.settings)
-    slots = codec_slots(family.settings)
-    return CodecWorker(Code2Wav(weights, config, slots), slots)
+def encoder_need(family: Family, device: Device) -> MemoryNeed:
+    return towers_need(lambda weights: OmniTowers(weights, read_config(family.checkpoint).thinker_config), device)
 
 
-def needs(config: Any, settings: Settings, device: Device) -> dict[str, memory.Need]:
-    found = {
-        "encoder": memory.Need(TOWER_WEIGHTS * device.dtype.itemsize + TOWER_ACTIVATIONS),
-        "thinker": model_need(lambda weights: thinker_model(weights, config), device),
-    }
-    if config.enable_audio_output:
-        found["talker"] = model_need(lambda weights: OmniTalkerModel(weights, config), device)
-        found["code2wav"] = codec_need(lambda weights: Code2Wav(weights, config, 1), settings, device)
-    return found
+def thinker(context: StageContext) -> Worker:
+    config = read_config(context.checkpoint)
+    model = OmniThinkerModel(context.open_weights(), config)
+    engine = context.open_engine(model, config.thinker_config.text_config.max_position_embeddings, elastic=True)
+    tokenizer = PROCESSORS.read_tokenizer(context.checkpoint, config)
+    defaults = default_sampling(context.checkpoint, 8192)
+    return ThinkerWorker(engine, tokenizer, defaults, context.settings.encoder_cache_bytes // 2)
+
+
+def thinker_need(family: Family, device: Device) -> MemoryNeed:
+    return model_need(lambda weights: OmniThinkerModel(weights, read_config(family.checkpoint)), device)
+
+
+def talker(context: StageContext[Family]) -> Worker:
+    config = read_config(context.checkpoint)
+    model = OmniTalkerModel(context.open_weights(), config)
+    engine = context.open_engine(model, config.talker_config.text_config.max_position_embeddings)
+    text = ChatTemplate(PROCESSORS.read_tokenizer(context.checkpoint, config))
+    return OmniTalker(context.family, engine, model, config, text)
+
+
+def talker_need(family: Family, device: Device) -> MemoryNeed:
+    return model_need(lambda weights: OmniTalkerModel(weights, read_config(family.checkpoint)), device)
+
+
+def code2wav(context: StageContext[Family]) -> Worker:
+    slots = codec_slots(context.settings)
+    codec = Code2Wav(context.open_weights(), read_config(context.checkpoint), slots)
+    return CodecWorker(codec, slots, context.family.capabilities.sample_rate)
+
+
+def code2wav_need(family: Family, device: Device) -> MemoryNeed:
+    return codec_need(lambda weights: Code2Wav(weights, read_config(family.checkpoint), 1), family.settings, device)

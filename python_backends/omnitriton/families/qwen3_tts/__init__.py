@@ -1,28 +1,33 @@
 """Qwen3-TTS at 12 Hz. The checkpoint decides the task: preset speakers, a described voice, or a cloned one."""
 
-from typing import TYPE_CHECKING
-
 from msgspec.structs import replace
 
-from omnitriton.engine.memory import Need
-from omnitriton.families.checkpoint import Checkpoint
-from omnitriton.families.family import Family
+from omnitriton.families.base import Family, stages_in
 from omnitriton.families.qwen3_tts.config import CODEC_FOLDER, read_configs
-from omnitriton.messages import Capabilities
-from omnitriton.settings import Settings
-from omnitriton.worker import Worker
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.messages import Capabilities
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.talker.voices import Preset
 
-if TYPE_CHECKING:
-    from omnitriton.layers.device import Device
+PRESETS = {  # as the model card describes them. Dylan and Eric speak dialects
+    **dict.fromkeys(("ryan", "aiden"), Preset("en", "male")),
+    **dict.fromkeys(("serena", "vivian"), Preset("zh", "female")),
+    "uncle_fu": Preset("zh", "male"),
+    "ono_anna": Preset("ja", "female"),
+    "sohee": Preset("ko", "female"),
+}
 
 
 class Qwen3TTS(Family):
     model_types = ("qwen3_tts",)
+    stages = stages_in("omnitriton.families.qwen3_tts.stages", "talker", "code2wav")
+    presets = PRESETS
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(replace(settings, max_num_seqs=settings.max_num_seqs or 256), checkpoint)
         self.config, self.codec_config = read_configs(checkpoint)
-        task, talker = self.config.tts_model_type, self.config.talker_config
+        task = self.config.tts_model_type
+        talker = self.config.talker_config
         inputs = {
             "custom_voice": [] if self.config.tts_model_size == "0b6" else ["instructions"],
             "voice_design": ["instructions"],
@@ -34,7 +39,7 @@ class Qwen3TTS(Family):
             fronts=["speech", "speech_live"],
             inputs=["text"],
             outputs=["audio"],
-            voices=[*talker.speakers] or ["default"],
+            voices=sorted(talker.speakers, key=lambda name: name != "ryan") or ["default"],
             speech_inputs=["language", *inputs[task]],
             languages=["auto", *(name for name in talker.codec_language_id or () if "dialect" not in name)],
         )
@@ -42,18 +47,3 @@ class Qwen3TTS(Family):
     def download(self) -> None:
         super().download()
         self.checkpoint.weight_files(CODEC_FOLDER)
-
-    def needs(self, device: "Device") -> dict[str, Need]:
-        from omnitriton.families.qwen3_tts.stages import needs
-
-        return needs(self, device)
-
-    def talker(self) -> Worker:
-        from omnitriton.families.qwen3_tts.stages import talker
-
-        return talker(self)
-
-    def code2wav(self) -> Worker:
-        from omnitriton.families.qwen3_tts.stages import code2wav
-
-        return code2wav(self)

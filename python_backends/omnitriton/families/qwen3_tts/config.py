@@ -5,14 +5,14 @@ from typing import Any, Literal
 import msgspec
 from msgspec import Struct, field
 
-from omnitriton.errors import SetupError
-from omnitriton.families.checkpoint import Checkpoint
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.errors import SetupError
 
 CODEC_FOLDER = "speech_tokenizer"
 
 
 class Body(Struct, kw_only=True):
-    """What `Decoder` reads. A speech prompt is one line, so its three rotary axes are always the same one."""
+    """What `Decoder` reads. A speech prompt has no images, so its three rotary axes are always equal."""
 
     hidden_size: int
     intermediate_size: int
@@ -94,9 +94,45 @@ class CodecDecoder(Body, kw_only=True):
     upsampling_ratios: tuple[int, ...] = (2, 2)
 
 
+class CodecEncoder(Struct):
+    """Mimi's."""
+
+    num_filters: int = 64
+    kernel_size: int = 7
+    residual_kernel_size: int = 3
+    last_kernel_size: int = 3
+    num_residual_layers: int = 1
+    dilation_growth_rate: int = 2
+    compress: int = 2
+    upsampling_ratios: tuple[int, ...] = (8, 6, 5, 4)
+    hidden_size: int = 512
+    intermediate_size: int = 2048
+    num_hidden_layers: int = 8
+    num_attention_heads: int = 8
+    head_dim: int | None = None
+    norm_eps: float = 1e-5
+    rope_theta: float = 10_000
+    codebook_size: int = 2048
+    codebook_dim: int = 256
+    num_semantic_quantizers: int = 1
+    hidden_act: Literal["gelu"] = "gelu"
+    pad_mode: Literal["constant"] = "constant"
+    use_causal_conv: bool = True
+    use_conv_shortcut: bool = False
+    attention_bias: bool = False
+
+    def __post_init__(self) -> None:
+        if not self.use_causal_conv or self.use_conv_shortcut or self.attention_bias:
+            raise ValueError("expected use_causal_conv, and neither use_conv_shortcut nor attention_bias")
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.hidden_size // self.num_attention_heads
+
+
 class CodecConfig(Struct):
     decoder_config: CodecDecoder = field(default_factory=lambda: CodecDecoder(head_dim=64))
-    encoder_config: dict[str, Any] = {}  # of transformers' Mimi
+    encoder_config: CodecEncoder = field(default_factory=CodecEncoder)
 
 
 def read_configs(checkpoint: Checkpoint) -> tuple[Config, CodecConfig]:

@@ -6,28 +6,31 @@ import torch
 from torch import Tensor
 
 from omnitriton.families.qwen3_tts.config import CodecDecoder, Talker
-from omnitriton.families.talker_model import Projection, TalkerModel
-from omnitriton.layers.decoder import Decoder, Variant
-from omnitriton.layers.vocoder import Vocoder
+from omnitriton.layers.decoder import Decoder, DecoderVariant
+from omnitriton.layers.vocoder import DILATIONS, Vocoder
 from omnitriton.layers.weights import Weights
+from omnitriton.stages.talker.model import Projection, TalkerModel
 
 
 def talker_model(weights: Weights, config: Talker) -> TalkerModel:
-    weights, source = weights / "talker", config.text_hidden_size
+    weights = weights / "talker"
+    source = config.text_hidden_size
     project = Projection(weights / "text_projection", source, source, config.hidden_size)
     words = project(weights.take("model.text_embedding.weight", config.text_vocab_size, source))
-    return TalkerModel(weights, config, config, Variant(), words)
+    return TalkerModel(weights, config, config, DecoderVariant(), words)
 
 
 class Code2Wav:
     def __init__(self, weights: Weights, config: CodecDecoder, slots: int) -> None:
-        weights, width, latent = weights / "decoder", config.hidden_size, config.latent_dim
-        self.groups, self.codebook, self._ops = config.num_quantizers, config.codebook_size, weights.device.ops
+        weights = weights / "decoder"
+        width = config.hidden_size
+        latent = config.latent_dim
+        self.groups = config.num_quantizers
+        self.codebook = config.codebook_size
+        self._ops = weights.device.ops
         self.samples_per_frame = math.prod([*config.upsample_rates, *config.upsampling_ratios])
-        own, variant = (
-            weights / "pre_transformer",
-            Variant(head_norms=False, layer_scales=True, window=config.sliding_window),
-        )
+        own = weights / "pre_transformer"
+        variant = DecoderVariant(head_norms=False, layer_scales=True, window=config.sliding_window)
         self.transformer = Decoder(own, config, variant)
         self.vocoder = Vocoder(weights, config, latent, slots, trimmed=False)
         quantizers = {"rvq_first": 1, "rvq_rest": self.groups - 1}
@@ -44,9 +47,22 @@ class Code2Wav:
         return self._ops.linear(hidden, self._out_of)
 
 
+def vocoder_receptive_field(config: CodecDecoder) -> int:
+    """How many earlier frames reach a frame's samples through the vocoder, counted from its last layer to its first."""
+    history = 6  # of a convolution with seven taps
+    rows = history
+    for stride in reversed(config.upsample_rates):
+        rows = math.ceil((rows + history * sum(DILATIONS)) / stride) + 1
+    rows += history
+    for stride in reversed(config.upsampling_ratios):
+        rows = math.ceil((rows + history) / stride)
+    return rows
+
+
 def _codebooks(weights: Weights, count: int, config: CodecDecoder) -> Tensor:
     """Each code's vector, already through the output projection."""
-    size, width = config.codebook_size, config.codebook_dim
+    size = config.codebook_size
+    width = config.codebook_dim
     weights.take("input_proj.weight", width // 2, width, 1)  # only training uses it
     sums = weights.stack("vq.layers.{}._codebook.embedding_sum", count, size, width // 2)
     usage = weights.stack("vq.layers.{}._codebook.cluster_usage", count, size).clamp(min=1e-5)

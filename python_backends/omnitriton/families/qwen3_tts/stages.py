@@ -1,20 +1,22 @@
-"""Builds Qwen3-TTS's workers, and says what they need of a card."""
+"""Builds Qwen3-TTS's workers, and says how much GPU memory they need."""
 
-from omnitriton.engine import memory
-from omnitriton.engine.engine import Engine
-from omnitriton.families.chat_format import ChatFormat, read_tokenizer
-from omnitriton.families.code2wav import CodecWorker, codec_need, codec_slots
-from omnitriton.families.loading import model_need, open_weights
 from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.families.qwen3_tts.config import CODEC_FOLDER, Config
-from omnitriton.families.qwen3_tts.models import Code2Wav, talker_model
+from omnitriton.families.qwen3_tts.models import Code2Wav, talker_model, vocoder_receptive_field
+from omnitriton.families.qwen3_tts.reference_audio import ReferenceEncoder
 from omnitriton.families.qwen3_tts.talker import TTSTalker
-from omnitriton.layers.device import Device
-from omnitriton.worker import Worker
+from omnitriton.loading.memory import GIB, MemoryNeed
+from omnitriton.loading.models import model_need
+from omnitriton.loading.tokenizer import read_tokenizer
+from omnitriton.ops.device import Device
+from omnitriton.stages.code2wav.codec import CodecWorker, codec_need, codec_slots
+from omnitriton.stages.context import StageContext
+from omnitriton.stages.worker import Worker
+from omnitriton.text.chat_template import ChatTemplate
 
 CONTEXT = 4096  # holds the longest passage at its frame budget, after an example
-USUAL_CONTEXT = 1024  # the cache takes this much for each stream, and leaves the rest of the card alone
-CLONING = memory.GIB  # the clip encoders and their activations
+USUAL_CONTEXT = 1024  # the cache takes this much for each stream, and leaves the rest of the GPU alone
+CLONING = GIB // 2  # for each byte of the dtype: the clip encoders, and their largest batch while it is recorded
 
 
 def fixed_tokens(config: Config) -> dict[str, int]:
@@ -22,31 +24,35 @@ def fixed_tokens(config: Config) -> dict[str, int]:
     return markers | {"assistant": config.assistant_token_id, "user": 872}
 
 
-def talker(family: Qwen3TTS) -> Worker:
-    checkpoint, settings, config, cloner = family.checkpoint, family.settings, family.config, None
-    weights = open_weights(checkpoint, settings)
-    share, model = family.cache_bytes("talker", weights.device), talker_model(weights, config.talker_config)
-    positions = max(settings.sequences * USUAL_CONTEXT, CONTEXT)
-    engine = Engine(model, settings, CONTEXT, min(share, positions * model.bytes_per_position))
+def talker(context: StageContext[Qwen3TTS]) -> Worker:
+    config = context.family.config
+    weights = context.open_weights()
+    model = talker_model(weights, config.talker_config)
+    positions = max(context.settings.sequences * USUAL_CONTEXT, CONTEXT)
+    engine = context.open_engine(model, CONTEXT, max_cache_bytes=positions * model.bytes_per_position)
+    reference_encoder = None
     if config.tts_model_type == "base":
-        from omnitriton.families.qwen3_tts.cloning import Cloner  # only this kind needs transformers' models
-
-        cloner = Cloner(weights, open_weights(checkpoint, settings, CODEC_FOLDER), config, family.codec_config)
-    tokenizer = read_tokenizer(checkpoint, config.talker_config.text_vocab_size, fixed_tokens(config))
-    return TTSTalker(family, engine, model, ChatFormat(tokenizer), cloner)
-
-
-def code2wav(family: Qwen3TTS) -> Worker:
-    weights, slots = open_weights(family.checkpoint, family.settings, CODEC_FOLDER), codec_slots(family.settings)
-    return CodecWorker(Code2Wav(weights, family.codec_config.decoder_config, slots), slots)
+        reference_encoder = ReferenceEncoder(
+            weights, context.open_weights(CODEC_FOLDER), config, context.family.codec_config
+        )
+    tokenizer = read_tokenizer(context.checkpoint, config.talker_config.text_vocab_size, fixed_tokens(config))
+    return TTSTalker(context.family, engine, model, ChatTemplate(tokenizer), reference_encoder)
 
 
-def needs(family: Qwen3TTS, device: Device) -> dict[str, memory.Need]:
-    fixed, per_position = model_need(lambda weights: talker_model(weights, family.config.talker_config), device)
-    codec = codec_need(
-        lambda weights: Code2Wav(weights, family.codec_config.decoder_config, 1), family.settings, device
-    )
-    return {
-        "talker": memory.Need(fixed + CLONING * (family.config.tts_model_type == "base"), per_position),
-        "code2wav": codec,
-    }
+def talker_need(family: Qwen3TTS, device: Device) -> MemoryNeed:
+    need = model_need(lambda weights: talker_model(weights, family.config.talker_config), device)
+    cloning = CLONING * device.dtype.itemsize if family.config.tts_model_type == "base" else 0
+    return need._replace(fixed=need.fixed + cloning)
+
+
+def code2wav(context: StageContext[Qwen3TTS]) -> Worker:
+    family = context.family
+    config = family.codec_config.decoder_config
+    slots = codec_slots(context.settings)
+    codec = Code2Wav(context.open_weights(CODEC_FOLDER), config, slots)
+    receptive_field = vocoder_receptive_field(config) if family.config.tts_model_type == "base" else None
+    return CodecWorker(codec, slots, family.capabilities.sample_rate, receptive_field)
+
+
+def code2wav_need(family: Qwen3TTS, device: Device) -> MemoryNeed:
+    return codec_need(lambda weights: Code2Wav(weights, family.codec_config.decoder_config, 1), family.settings, device)

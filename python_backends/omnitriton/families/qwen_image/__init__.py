@@ -1,28 +1,46 @@
-"""Qwen-Image, Edit and Edit-Plus: a vision-language model reads the prompt, and a joint-attention DiT draws."""
+"""Qwen-Image, Edit and Edit-Plus: a vision-language model encodes the prompt, and a joint-attention DiT denoises."""
 
-from omnitriton.families.drawing.family import DrawFamily
-from omnitriton.worker import Worker
+from omnitriton.families.base import Family, StageSpec
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.lazy import lazy
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.diffusion.checkpoint import (
+    components_need,
+    diffusion_capabilities,
+    download_components,
+    pipeline_class,
+    refuse_tensor_parallelism,
+)
 
-PLAIN, EDIT, EDIT_PLUS = "QwenImagePipeline", "QwenImageEditPipeline", "QwenImageEditPlusPipeline"
+PLAIN = "QwenImagePipeline"
+EDIT = "QwenImageEditPipeline"
+EDIT_PLUS = "QwenImageEditPlusPipeline"
+FP8_WEIGHTS = r"transformer\..*(attn\.to_(q|k|v|out)|img_mlp)"
 
 
-class QwenImage(DrawFamily):
-    name, pipelines = "qwen_image", (PLAIN, EDIT, EDIT_PLUS)
-    fp8_weights = r"transformer\..*(attn\.to_(q|k|v|out)|img_mlp)"
+class QwenImage(Family):
+    stages = {
+        "ar": StageSpec(
+            lazy("omnitriton.families.qwen_image.text_encoder:QwenPromptWorker"),
+            components_need("ar", ["vae"], ["text_encoder"]),
+        ),
+        "dit": StageSpec(
+            lazy("omnitriton.families.qwen_image.dit:QwenDit.build"),
+            components_need("dit", [], ["transformer"], FP8_WEIGHTS),
+        ),
+        "vae": StageSpec(lazy("omnitriton.stages.diffusion.vae:VaeWorker"), components_need("vae", ["vae"])),
+    }
 
-    @property
-    def inputs(self) -> list[str]:
-        return ["image"] if self.pipeline == EDIT_PLUS else ["image", "mask"]
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        return pipeline_class(checkpoint) in (PLAIN, EDIT, EDIT_PLUS)
 
-    def held_by(self, stage: str) -> list[str]:
-        return {"ar": ["text_encoder", "vae"], "dit": ["transformer"], "vae": ["vae"]}[stage]
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        refuse_tensor_parallelism(checkpoint, settings)
+        inputs = ["image"] if pipeline_class(checkpoint) == EDIT_PLUS else ["image", "mask"]
+        edits = pipeline_class(checkpoint) != PLAIN
+        self.capabilities = diffusion_capabilities("qwen_image", settings, inputs, needs_picture=edits)
 
-    def ar(self) -> Worker:
-        from omnitriton.families.qwen_image.reading import QwenReader
-
-        return QwenReader(self.open_parts())
-
-    def dit(self) -> Worker:
-        from omnitriton.families.qwen_image.dit import QwenDit
-
-        return QwenDit(self.open_parts())
+    def download(self) -> None:
+        download_components(self.checkpoint)

@@ -1,13 +1,22 @@
 """A session's items, and the chat messages that they make."""
 
-from typing import Any, Literal
+from itertools import pairwise
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, PrivateAttr, model_validator
 
 from omnitriton.gateway.errors import ApiError, bad
-from omnitriton.gateway.framing import new_id
+from omnitriton.gateway.serialization import new_id
 
 CHARACTERS_A_SECOND = 15  # of usual speech
+MOST_ITEMS = 1000
+MOST_PARTS = 256
+OUTWEIGHS = 2  # times
+# Rough, since they only tell which items are the large ones.
+BYTES_A_TOKEN = 4
+AUDIO_CHARACTERS_A_TOKEN = 4000
+PICTURE_TOKENS = 256
+TURN_TOKENS = 8
 
 
 class Part(BaseModel):
@@ -15,22 +24,27 @@ class Part(BaseModel):
     text: str | None = None
     transcript: str | None = None
     image_url: str | None = None
+    detail: Annotated[str, Field(max_length=16)] | None = None
     audio: str | None = Field(None, exclude=True)  # a WAV file's base64, once the session has it
 
     def for_chat(self) -> dict[str, Any]:
         if self.audio:
             return {"type": "input_audio", "input_audio": {"data": self.audio}}
         if self.image_url:
-            return {"type": "image_url", "image_url": self.image_url}
+            return {"type": "image_url", "image_url": {"url": self.image_url, "detail": self.detail}}
         return {"type": "text", "text": self.text or self.transcript or ""}
 
 
 class Item(BaseModel):
+    """A message, a tool call or a tool's output, and how much of it was spoken. Its session changes it, on the
+    gateway's event loop.
+    """
+
     id: str = Field(default_factory=lambda: new_id("item_"))
     type: Literal["message", "function_call", "function_call_output"]
     status: Literal["completed", "in_progress", "incomplete"] = "completed"
     role: Literal["system", "user", "assistant"] | None = None
-    content: list[Part] | None = None
+    content: Annotated[list[Part], Field(max_length=MOST_PARTS)] | None = None
     call_id: str | None = None
     name: str | None = None
     arguments: str | None = None
@@ -59,6 +73,19 @@ class Item(BaseModel):
             len(text or "") for text in (*texts, self.id, self.call_id, self.name, self.arguments, self.output)
         )
 
+    @property
+    def tokens(self) -> int:
+        """An estimate."""
+        text = sum(len(part.get("text", "").encode()) for part in self.parts()) // BYTES_A_TOKEN
+        audio = sum(len(part.audio or "") for part in self.content or ()) // AUDIO_CHARACTERS_A_TOKEN
+        return TURN_TOKENS + text + audio + PICTURE_TOKENS * sum(bool(part.image_url) for part in self.content or ())
+
+    def parts(self) -> list[dict[str, Any]]:
+        """All that it holds, as a chat's parts."""
+        parts = [part.for_chat() for part in self.content or ()]
+        parts += [{"type": "text", "text": text} for text in (self.name, self.arguments, self.output) if text]
+        return [part for part in parts if part.get("text") != ""]
+
     def shown(self) -> dict[str, Any]:
         return {"object": "realtime.item", **self.model_dump(exclude_none=True)}
 
@@ -69,7 +96,8 @@ class Item(BaseModel):
         """Keeps about the words that were heard, so the model does not think that it said the rest."""
         if self.role != "assistant" or not self.content:
             raise bad("item_id", "only an assistant's message can be truncated")
-        part, heard_ms = self.content[0], min(heard_ms, round(self._spoken_ms))
+        part = self.content[0]
+        heard_ms = min(heard_ms, round(self._spoken_ms))
         text = part.transcript or ""
         # The text of an unfinished reply has run ahead of its speech.
         rate = len(text) / max(self._spoken_ms, 1) if self.status == "completed" else CHARACTERS_A_SECOND * speed / 1000
@@ -94,7 +122,8 @@ class Item(BaseModel):
 
 class Conversation:
     def __init__(self) -> None:
-        self.id, self.items = new_id("conv_"), list[Item]()
+        self.id = new_id("conv_")
+        self.items: list[Item] = []
         self.forgotten: set[str] = set()  # items that no longer fit the model's context
 
     def find(self, name: str, field: str = "item_id", code: str | None = None) -> int:
@@ -104,7 +133,17 @@ class Conversation:
         raise ApiError(400, f"there is no item {name[:80]!r}", field, code)
 
     def before(self, item: Item) -> str | None:
-        return self.items[at - 1].id if item in self.items and (at := self.items.index(item)) else None
+        return next((earlier.id for earlier, later in pairwise(self.items) if later is item), None)
+
+    def part(self, name: str, at: int) -> Part | None:
+        parts = [part for item in self.items if item.id == name for part in item.content or ()]
+        return parts[at] if at < len(parts) else None
+
+    def excess(self, limit: int) -> list[Item]:
+        """The next items to delete, if there are too many or they hold more than `limit` bytes."""
+        if len(self.items) <= MOST_ITEMS and sum(item.size for item in self.items) <= limit:
+            return []
+        return expendable(self.items) or self.items[:-1][:1]
 
     def add(self, item: Item, after: str | None = None) -> None:
         if any(other.id == item.id for other in self.items):
@@ -115,6 +154,20 @@ class Conversation:
     def remove(self, name: str) -> None:
         del self.items[self.find(name)]
         self.forgotten.discard(name)
+
+
+def expendable(items: list[Item]) -> list[Item]:
+    """The next to give up: an exchange that outweighs all the other earlier ones, or else the older half of them.
+
+    An exchange runs from one turn of the user's to the next, so a call goes with its result. System messages stay.
+    """
+    said = [item for item in items if item.role != "system"]
+    starts = [at for at, item in enumerate(said) if item.role == "user" or not at]
+    earlier = [said[start:end] for start, end in pairwise(starts)] or [[item] for item in said[:-1]]
+    weights = [sum(item.tokens for item in exchange) for exchange in earlier]
+    if len(earlier) > 1 and max(weights) > OUTWEIGHS * (sum(weights) - max(weights)):
+        return earlier[weights.index(max(weights))]
+    return [item for exchange in earlier[: (len(earlier) + 1) // 2] for item in exchange]
 
 
 def messages(instructions: str, items: list[Item]) -> list[dict[str, Any]]:

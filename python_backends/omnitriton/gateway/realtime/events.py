@@ -5,7 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, Field
 
-from omnitriton.gateway.realtime.conversation import Item
+from omnitriton.gateway.realtime.conversation import MOST_ITEMS, Item
+from omnitriton.protocol.counts import MOST_ENTRIES
 
 
 def _decoded(text: Any) -> bytes:
@@ -38,9 +39,9 @@ class Truncate(Named):
 class Asked(BaseModel, extra="allow"):
     """Its other fields are laid over the session's, for this response alone."""
 
-    metadata: dict[str, str] | None = None
+    metadata: Annotated[dict[str, str], Field(max_length=MOST_ENTRIES)] | None = None
     conversation: Literal["auto", "none"] | None = None
-    input: list[Item] | None = None
+    input: Annotated[list[Item], Field(max_length=MOST_ITEMS)] | None = None
 
 
 class Respond(BaseModel):

@@ -1,89 +1,65 @@
-"""One connection: it takes the client's events in order, and runs at most one response at a time."""
+"""A session of type `realtime`: a conversation, with at most one response at a time."""
 
 import asyncio
-from collections.abc import Coroutine
 from typing import Any
 
-import pydantic_core
-from fastapi import WebSocket
-
-from omnitriton.gateway import encoding, sockets
+from omnitriton.gateway import audio_formats
 from omnitriton.gateway.errors import ApiError, bad
-from omnitriton.gateway.framing import b64, new_id, parse, usage
-from omnitriton.gateway.realtime import events
-from omnitriton.gateway.realtime.config import Config
-from omnitriton.gateway.realtime.conversation import Conversation, Item, Part, messages
-from omnitriton.gateway.realtime.listening import Listener, Started, Stopped
-from omnitriton.gateway.realtime.reply import Reply
-from omnitriton.gateway.tritons import whole
+from omnitriton.gateway.realtime import answer, events, trials
+from omnitriton.gateway.realtime.config import Config, Detection
+from omnitriton.gateway.realtime.connection import Connection
+from omnitriton.gateway.realtime.context import Context
+from omnitriton.gateway.realtime.conversation import Conversation, Item, Part
+from omnitriton.gateway.realtime.response import Response
+from omnitriton.gateway.realtime.transcriber import Transcriber
+from omnitriton.gateway.realtime.vad import Listener, Started, Stopped
+from omnitriton.gateway.serialization import b64, new_id, parse
 
-BACKLOG = 256  # unsent events, past which the session waits for its client
-TOO_LONG = "and the context holds"  # in Triton's refusal of a prompt that does not fit
+SILENT_TURN = "(The user has said nothing for a while.)"
 
 
 class Session:
-    def __init__(self, socket: WebSocket, model: str, status: dict[str, Any]) -> None:
-        self._socket, self._tritons, self._status = socket, socket.app.state.tritons, status
-        self._head = {"id": new_id("sess_"), "object": "realtime.session", "model": model}
-        self._config = Config(output_modalities=["audio" if "audio" in status["outputs"] else "text"])
-        self._listener, self._conversation = Listener(self._config.audio.input.format), Conversation()
-        self._outbox: asyncio.Queue[str] = asyncio.Queue()
-        self._tasks: set[asyncio.Task[None]] = set()
-        self._active: tuple[Reply, asyncio.Task[None]] | None = None
-        self._owed = False  # a turn ended during a response that it was not allowed to interrupt
+    """Owns a conversation's settings, items, input buffer and response. The gateway's event loop runs it, and only
+    voice-activity detection goes to a worker thread.
+    """
+
+    front = "chat"
+
+    def __init__(self, connection: Connection, config: Config | None = None) -> None:
+        self._connection = connection
+        self._emit = connection.emit
+        self._triton = connection.state.triton
+        self._status = connection.status
+        self.config = config or self.defaults(self._status)
+        self._listener = Listener(self.config.audio.input.format)
+        self._conversation = Conversation()
+        self._transcriber = Transcriber(connection, self._conversation)
+        self._active: tuple[Response, asyncio.Task[None]] | None = None
+        self._response_pending = False  # a turn ended during a response that it was not allowed to interrupt
         self._turn_id = new_id("item_")  # of the turn in the buffer
+        self._idle_from_ms = 0  # in the input audio: when the last turn ended, or the last reply will have been played
 
-    async def run(self) -> None:
-        self._emit("session.created", session=self._head | self._config.shown())
-        try:
-            await sockets.together(self._read(), self._write())
-        finally:
-            for task in self._tasks:
-                task.cancel()
+    @staticmethod
+    def defaults(status: dict[str, Any]) -> Config:
+        return Config(output_modalities=["audio" if "audio" in status["outputs"] else "text"])
 
-    async def _read(self) -> None:
-        async for frame in sockets.frames(self._socket):
-            event: dict[str, Any] = {}
-            try:
-                await self._handle(event := sockets.as_event(frame))
-            except ApiError as error:
-                cause = event.get("event_id")
-                self._emit("error", error=error.error | {"event_id": cause if isinstance(cause, str) else None})
-            await self._keep_pace()
-
-    async def _write(self) -> None:
-        while True:
-            await self._socket.send_text(await self._outbox.get())
-            self._outbox.task_done()
-
-    def _emit(self, kind: str, **fields: Any) -> None:
-        self._outbox.put_nowait(pydantic_core.to_json({"type": kind, "event_id": new_id("event_"), **fields}).decode())
-
-    async def _keep_pace(self) -> None:
-        if self._outbox.qsize() > BACKLOG:
-            await self._outbox.join()
-
-    def _spawn(self, job: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
-        self._tasks.add(task := asyncio.create_task(job))
-        task.add_done_callback(self._tasks.discard)
-        return task
-
-    async def _handle(self, event: dict[str, Any]) -> None:
+    async def handle(self, event: dict[str, Any]) -> None:
         match event["type"]:
             case "session.update":
-                self._update(parse(events.Update, event).session)
+                await self._update(parse(events.Update, event).session)
             case "input_audio_buffer.append":
                 await self._listen(parse(events.Append, event).audio)
             case "input_audio_buffer.commit":
-                if not (pcm := self._listener.take()):
+                pcm = self._listener.take()
+                if not pcm:
                     raise ApiError(400, "the buffer holds no audio", code="input_audio_buffer_commit_empty")
-                self._commit(pcm)
+                await self._commit(self._recording(pcm))
             case "input_audio_buffer.clear":
                 self._listener.take()
                 self._emit("input_audio_buffer.cleared")
             case "conversation.item.create":
                 created = parse(events.Create, event)
-                self._add(await self._received(created.item), created.previous_item_id)
+                await self._add(await self._received(created.item), created.previous_item_id)
             case "conversation.item.retrieve":
                 at = self._conversation.find(parse(events.Named, event).item_id, code="item_retrieve_invalid_item_id")
                 self._emit("conversation.item.retrieved", item=self._conversation.items[at].shown())
@@ -103,136 +79,137 @@ class Session:
             case unknown:
                 raise bad("type", f"there is no event {unknown[:80]!r}")
 
-    def _update(self, changes: dict[str, Any]) -> None:
-        self._config = self._config.updated(changes)
-        if self._config.audio.input.format != self._listener.format:
-            self._listener = Listener(self._config.audio.input.format)
-        self._emit("session.updated", session=self._head | self._config.shown())
+    async def _update(self, changes: dict[str, Any]) -> None:
+        config = self.config.updated(changes)
+        await trials.check(self._triton, config, self.config)
+        if config.audio.input.format != self._listener.format:
+            self._listener = Listener(config.audio.input.format)
+        if config.audio.input != self.config.audio.input:
+            self._idle_from_ms = self._listener.heard_ms
+        self.config = config
+        self._connection.emit_session("session.updated", self.config.shown())
 
     async def _listen(self, data: bytes) -> None:
-        detection = self._config.audio.input.turn_detection
-        for heard in await asyncio.to_thread(self._listener.add, data, detection):
+        detection = self.config.audio.input.turn_detection
+        for boundary in await asyncio.to_thread(self._listener.add, data, detection):
             assert detection
-            match heard:
+            match boundary:
                 case Started():
-                    self._emit("input_audio_buffer.speech_started", audio_start_ms=heard.at_ms, item_id=self._turn_id)
+                    self._emit(
+                        "input_audio_buffer.speech_started", audio_start_ms=boundary.at_ms, item_id=self._turn_id
+                    )
                     if detection.interrupt_response:
                         self._cancel("turn_detected")
                 case Stopped():
-                    self._emit("input_audio_buffer.speech_stopped", audio_end_ms=heard.at_ms, item_id=self._turn_id)
-                    self._commit(heard.pcm)
-                    self._owed |= detection.create_response
-                    self._pay()
+                    self._emit("input_audio_buffer.speech_stopped", audio_end_ms=boundary.at_ms, item_id=self._turn_id)
+                    await self._commit(self._recording(boundary.pcm))
+                    self._response_pending |= detection.create_response
+                    self._respond_if_pending()
+        if detection:
+            await self._prompt_if_idle(detection)
 
-    def _commit(self, pcm: bytes) -> None:
-        part = Part(type="input_audio", audio=b64(encoding.wav(pcm, self._listener.format.rate)))
-        item, self._turn_id = Item(id=self._turn_id, type="message", role="user", content=[part]), new_id("item_")
+    async def _prompt_if_idle(self, detection: Detection) -> None:
+        """The clock is the input audio. It does not run out while a response or a tool's result is awaited."""
+        items = self._conversation.items
+        if not detection.idle_timeout_ms or self._active or self._listener.speaking:
+            return
+        if items and items[-1].type == "function_call":
+            self._idle_from_ms = max(self._idle_from_ms, self._listener.heard_ms)
+        span = {"audio_start_ms": self._idle_from_ms, "audio_end_ms": self._listener.heard_ms}
+        if self._listener.heard_ms - self._idle_from_ms >= detection.idle_timeout_ms:
+            self._emit("input_audio_buffer.timeout_triggered", **span, item_id=self._turn_id)
+            await self._commit(Part(type="input_audio", text=SILENT_TURN, audio=None))
+            self._response_pending |= detection.create_response
+            self._respond_if_pending()
+
+    def _recording(self, pcm: bytes) -> Part:
+        return Part(type="input_audio", audio=b64(audio_formats.wav(pcm, self._listener.format.rate)))
+
+    async def _commit(self, part: Part) -> None:
+        item = Item(id=self._turn_id, type="message", role="user", content=[part])
+        self._turn_id = new_id("item_")
         previous = self._conversation.items[-1].id if self._conversation.items else None
         self._emit("input_audio_buffer.committed", previous_item_id=previous, item_id=item.id)
-        self._add(item)
+        await self._add(item)
 
     async def _received(self, item: Item) -> Item:
         """A client's item, with its media as files."""
-        fetcher = self._socket.app.state.fetcher()
+        fetcher = self._connection.state.fetcher()
         for at, part in enumerate(item.content or ()):
             if part.audio and item.role == "user":
                 pcm = self._listener.decoded(parse(events.Append, {"audio": part.audio}).audio)
-                part.audio = b64(encoding.wav(pcm, self._listener.format.rate))
+                part.audio = self._recording(pcm).audio
             else:
                 part.audio = None
             if part.image_url:
                 if "image" not in self._status["inputs"]:
-                    raise bad(f"item.content[{at}].image_url", f"{self._head['model']} does not take images")
+                    raise bad(f"item.content[{at}].image_url", f"{self._connection.model} does not take images")
+                if item.role != "user":
+                    raise bad(f"item.content[{at}].image_url", "only the user's turns may hold pictures")
                 part.image_url = await fetcher.data_url(part.image_url, f"item.content[{at}].image_url")
+        if item.size > (limit := self._connection.state.max_body_bytes // 2):  # more would push out all the others
+            raise ApiError(413, f"item {item.id[:80]} is too large: the limit is {limit} bytes", "item")
         return item
 
-    def _add(self, item: Item, after: str | None = None) -> None:
+    async def _add(self, item: Item, after: str | None = None) -> None:
         self._conversation.add(item, after)
+        self._idle_from_ms = max(self._idle_from_ms, self._listener.heard_ms)
         for step in ("added", "done"):
             self._emit(f"conversation.item.{step}", previous_item_id=self._conversation.before(item), item=item.shown())
-        for at, part in enumerate(item.content or ()):
-            if part.audio and (self._config.audio.input.transcription or self._status.get("transcriber")):
-                self._spawn(self._transcribe(part, item.id, at))
-        items, limit = self._conversation.items, self._socket.app.state.max_body_bytes
-        while len(items) > 1 and sum(each.size for each in items) > limit:
-            self._delete(items[0].id)
-
-    async def _transcribe(self, part: Part, item_id: str, at: int) -> None:
-        """A model that only reads is given the transcript from then on, so that no turn is transcribed twice."""
-        wanted, file, spoken = (
-            self._config.audio.input.transcription,
-            (part.audio or "").encode(),
-            self._status["languages"],
-        )
-        language = (wanted and wanted.language) or (spoken[0] if len(spoken) == 1 else None)
-        name, place = "conversation.item.input_audio_transcription", {"item_id": item_id, "content_index": at}
-        try:
-            heard = await whole(
-                self._tritons.stream("transcribe", lambda client: client.transcribe(file, language=language), {})
-            )
-        except ApiError as error:
-            self._emit(f"{name}.failed", **place, error=error.error)
-            return
-        part.transcript, part.audio = heard.text, None if self._status.get("transcriber") else part.audio
-        if wanted:
-            self._emit(f"{name}.completed", **place, transcript=heard.text, usage={"type": "tokens", **usage(heard)})
+        while excess := self._conversation.excess(self._connection.state.max_body_bytes):
+            for each in excess:
+                self._delete(each.id)
+        await self._transcriber.add(item, self.config.audio.input.transcription)
 
     def _truncate(self, asked: events.Truncate) -> None:
         item = self._conversation.items[self._conversation.find(asked.item_id)]
         if item.status == "in_progress":
             self._cancel("client_cancelled")
-        heard_ms = item.truncate(asked.audio_end_ms, self._config.audio.output.speed)
+        heard_ms = item.truncate(asked.audio_end_ms, self.config.audio.output.speed)
+        self._idle_from_ms = self._listener.heard_ms
         self._emit("conversation.item.truncated", item_id=item.id, content_index=0, audio_end_ms=heard_ms)
 
     def _delete(self, name: str) -> None:
         self._conversation.remove(name)
         self._emit("conversation.item.deleted", item_id=name)
 
-    def _pay(self) -> None:
-        if self._owed and not self._active:
+    def _respond_if_pending(self) -> None:
+        if self._response_pending and not self._active:
             self._respond(events.Asked())
 
     def _respond(self, asked: events.Asked) -> None:
         if self._active:
             raise ApiError(400, "a response is in progress", code="conversation_already_has_active_response")
-        config = self._config.updated(
+        config = self.config.updated(
             {key: value for key, value in (asked.model_extra or {}).items() if value is not None}
         )
-        reply = Reply(config, asked.metadata, None if asked.conversation == "none" else self._conversation, self._emit)
-        items = list(self._conversation.items) if asked.input is None else asked.input
-        transcripts = set(self._tasks) if self._status.get("transcriber") else set()
-        self._active, self._owed = (reply, self._spawn(self._answer(reply, items, transcripts))), False
+        reply = Response(
+            config, asked.metadata, None if asked.conversation == "none" else self._conversation, self._emit
+        )
+        items = Context(self._connection, self._conversation, config) if asked.input is None else asked.input
+        self._active = (reply, self._connection.spawn(self._answer(reply, items)))
+        self._response_pending = False
 
-    async def _answer(self, reply: Reply, items: list[Item], transcripts: set[asyncio.Task[None]]) -> None:
+    async def _answer(self, reply: Response, items: Context | list[Item]) -> None:
         try:
-            if transcripts:
-                await asyncio.wait(transcripts)
-            await self._generate(reply, [item for item in items if item.id not in self._conversation.forgotten])
+            if isinstance(items, Context):
+                await self._transcriber.wait_until_readable()
+                await answer.to_conversation(self._connection, reply, items)
+            else:
+                await answer.to_input(self._connection, reply, items)
         except ApiError as error:
             reply.end("failed", error=error.error)
         else:
             reply.finish()
         self._active = None
-        self._pay()
-
-    async def _generate(self, reply: Reply, items: list[Item]) -> None:
-        """If the conversation has outgrown the context, its older half is forgotten, and it is tried again."""
-        if not (turns := messages(reply.config.instructions, items)):
-            return
-        chunks = self._tritons.stream("chat", lambda client: client.chat(messages=turns, **reply.config.options()), {})
-        try:
-            async for chunk, pcm in encoding.encoded(chunks, "pcm", reply.config.audio.output.format.rate):
-                reply.add(chunk, pcm)
-                await self._keep_pace()
-        except ApiError as error:
-            said = [item.id for item in items if item.role != "system"]
-            if TOO_LONG not in error.detail or reply.begun or len(said) < 2:
-                raise
-            self._conversation.forgotten.update(said[: len(said) // 2])
-            await self._generate(reply, [item for item in items if item.id not in self._conversation.forgotten])
+        self._idle_from_ms = self._listener.heard_ms + round(reply.spoken_ms)
+        self._respond_if_pending()
 
     def _cancel(self, reason: str) -> None:
         if self._active:
-            (reply, task), self._active, self._owed = self._active, None, False
+            reply, task = self._active
+            self._active = None
+            self._response_pending = False
             task.cancel()
             reply.end("cancelled", reason=reason)
+            self._idle_from_ms = self._listener.heard_ms

@@ -1,0 +1,212 @@
+"""A request's tensors to a typed opening. Checks that need the loaded model are the first stage's."""
+
+import secrets
+from collections.abc import Collection
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from omnitriton.backends.fronts import conversation, limits
+from omnitriton.backends.fronts.sent_files import RequestFiles
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.fields import file_bytes, parse_json
+from omnitriton.protocol.messages import (
+    Attachment,
+    Chat,
+    DiffusionRequest,
+    MediaKind,
+    Medium,
+    Speech,
+    Transcription,
+    Turn,
+)
+from omnitriton.protocol.parameters import DiffusionParameters, Parameters, Sampling, TranscriptionParameters
+from omnitriton.protocol.settings import Settings
+
+LONGEST_DESCRIPTION = 32_000  # characters
+LENGTH_KEYS = ("max_tokens", "min_tokens", "ignore_eos")
+SPEECH_KEYS = ("seed", "speed", "normalize", "trim_silence", "buffered", "talker", "predictor")
+MEDIA: tuple[MediaKind, ...] = ("image", "video", "audio")
+ONLY_FOR_CHAT = "is only for a chat's reply"
+
+Shape = TypeVar("Shape", bound=Sampling)
+
+
+def _attach(kind: MediaKind, value: bytes, field: str) -> Attachment:
+    return Attachment(kind, file_bytes(value), field)
+
+
+class Inputs:
+    """A request's BYTES tensors, and its Triton parameters as JSON. An empty input is the same as a missing one.
+
+    Triton's request thread makes it and reads it, except that a live front reads it on the reply thread.
+    """
+
+    def __init__(
+        self, tensors: dict[str, list[bytes]], settings: Settings | None = None, request_parameters: str = ""
+    ) -> None:
+        self.settings = settings or Settings()
+        self._tensors = {name: [value for value in values if value] for name, values in tensors.items()}
+        self._request_parameters = request_parameters
+
+    def check_size(self) -> None:
+        size = sum(len(value) for values in self._tensors.values() for value in values)
+        limits.check("request", size, "bytes", self.settings, "max_request_bytes")
+
+    def check_length(self, field: str, characters: int, key: str) -> None:
+        limits.check(field, characters, "characters", self.settings, key)
+
+    def verbatim(self, name: str) -> str:
+        try:
+            return b"".join(self._tensors.get(name, ())).decode("utf-8-sig")
+        except UnicodeDecodeError as error:
+            raise RequestError(name, f"the text is not UTF-8 (byte {error.start})") from None
+
+    def text(self, name: str) -> str | None:
+        return text if (text := self.verbatim(name)) and not text.isspace() else None
+
+    def json(self, name: str) -> str | None:
+        text = self.text(name)
+        limits.check_values(name, text or "")
+        limits.check_nesting(name, text or "", self.settings)
+        return text
+
+    def files(self, name: str) -> list[bytes]:
+        return [file_bytes(value) for value in self._tensors.get(name, ())]
+
+    def attachments(self, kind: MediaKind, name: str = "", attach: conversation.Attach = _attach) -> list[Attachment]:
+        name = name or kind
+        values = self._tensors.get(name, ())
+        limits.check_files(len(values), self.settings)
+        return [attach(kind, value, f"{name}[{at}]" if len(values) > 1 else name) for at, value in enumerate(values)]
+
+    def parameters(self, defaulted: Collection[str] = Parameters.__struct_fields__) -> Parameters:
+        """The operator's defaults apply to the keys in `defaulted`."""
+        defaults = {"trim_silence": self.settings.trim_silence}
+        defaults |= msgspec.json.decode(self.settings.default_sampling_parameters)
+        parameters = self.parameters_as(Parameters, {key: defaults[key] for key in defaults.keys() & defaulted})
+        _check(parameters)
+        return parameters
+
+    def parameters_as(self, shape: type[Shape], defaults: dict[str, Any]) -> Shape:
+        """`sampling_parameters` over Triton's request parameters, with a random seed if there is none."""
+        name = "sampling_parameters"
+        merged = parse_json(name, self._request_parameters or "{}", dict[str, Any])
+        merged |= parse_json(name, self.json(name) or "{}", dict[str, Any])
+        given = {key: value for key, value in merged.items() if value is not None and not _is_tritons(key)}
+        if isinstance(given.get("modalities"), str):  # a request parameter cannot be a list
+            given["modalities"] = given["modalities"].replace(",", " ").split()
+        try:
+            return msgspec.convert({"seed": secrets.randbits(63)} | _over(given, defaults), shape, strict=False)
+        except msgspec.ValidationError as error:
+            raise RequestError(name, str(error)) from None
+
+
+def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
+    """A request that gives any length gives them all, so that no default can contradict it."""
+    given = {key: value for key, value in given.items() if value is not None}
+    unused = [key for keys in (LENGTH_KEYS, ("num_frames", "seconds")) if given.keys() & keys for key in keys]
+    merged = {key: value for key, value in defaults.items() if key not in unused} | given
+    nested = [key for key in ("talker", "predictor") if key in defaults and isinstance(given.get(key), dict)]
+    return merged | {key: _over(given[key], defaults[key]) for key in nested}
+
+
+def _is_tritons(key: str) -> bool:
+    return key in ("stream", "binary_data_output") or key.startswith("triton_")
+
+
+def _check(parameters: Parameters) -> None:
+    parameters.refuse(("offered_tools",), "there is no such key: tools are an input of their own")
+    for scope, sampling in (("", parameters), ("talker.", parameters.talker)):
+        if sampling.max_tokens and (sampling.min_tokens or 0) > sampling.max_tokens:
+            raise RequestError(f"sampling_parameters.{scope}min_tokens", "is greater than max_tokens")
+    parameters.predictor.refuse(LENGTH_KEYS, "the predictor always fills one frame", "predictor.")
+
+
+def chat(inputs: Inputs, files: RequestFiles | None = None) -> Chat:
+    """Without `files`, every file is in the message."""
+    attach = files.attach if files else _attach
+    text = inputs.text("text_input")
+    messages = inputs.json("messages")
+    if text and messages:
+        raise RequestError("messages", "send either messages or text_input, not both")
+    field = "messages" if messages else "text_input"
+    attachments: list[str | Attachment] = [file for kind in MEDIA for file in inputs.attachments(kind, attach=attach)]
+    turns = (
+        conversation.parse(messages, attach, inputs.settings) if messages else [Turn("user", [text] if text else [])]
+    )
+    if attachments:  # they open the last turn if that is the user's, and are a turn of their own if not
+        own = turns.pop().parts if turns and turns[-1].role == "user" else []
+        turns.append(Turn("user", attachments + own))
+    parts = [part for turn in turns for part in turn.parts]
+    if not any(isinstance(part, Attachment) or part.strip() for part in parts):
+        raise RequestError(field, "the prompt is empty: send text, audio, an image or a video")
+    tools = conversation.check_tools(inputs.json("tools"))
+    inputs.check_length(field, sum(len(part) for part in parts if isinstance(part, str)), "max_prompt_characters")
+    inputs.check_length("tools", len(tools or ""), "max_prompt_characters")
+    attached = [part for part in parts if isinstance(part, Attachment)]
+    bounded = iter(limits.bounded(attached, inputs.settings, files.pixels if files else None))
+    turns = [
+        replace(turn, parts=[part if isinstance(part, str) else next(bounded) for part in turn.parts]) for turn in turns
+    ]
+    parameters = inputs.parameters()
+    if not parameters.logprobs:
+        parameters.refuse(("top_logprobs",), "needs logprobs to be true")
+    if "text" not in (parameters.modalities or ["text"]):
+        parameters.refuse(("logprobs",), "they come with the text, which modalities leaves out")
+    conversation.check_tool_choice(parameters, tools)
+    limits.check_schema(parameters)
+    if tools and parameters.tool_choice != "none":
+        parameters = replace(parameters, offered_tools=tools)
+    return Chat(turns, field, parameters, inputs.text("voice"), tools, _is_templated(inputs, turns, tools))
+
+
+def _is_templated(inputs: Inputs, turns: list[Turn], tools: str | None) -> bool:
+    """It is an input and no sampling parameter, because the gateway passes its callers' parameters on."""
+    given = inputs.text("templated")
+    if given not in (None, "true", "false"):
+        raise RequestError("templated", "expected true or false")
+    if given == "true" and (tools or len(turns) > 1):
+        raise RequestError("templated", "a templated prompt is one message, and lists any tools itself")
+    return given == "true"
+
+
+def speech(inputs: Inputs, live: bool = False) -> Speech:
+    text = inputs.verbatim("text_input")
+    if not text.strip() and not live:
+        raise RequestError("text_input", "there is no text to speak")
+    inputs.check_length("text_input", len(text), "max_speech_characters")
+    parameters = inputs.parameters(defaulted=SPEECH_KEYS)
+    parameters.refuse((*LENGTH_KEYS, "stop"), "limits a written reply; talker.max_tokens limits speech")
+    parameters.refuse_chat_keys(ONLY_FOR_CHAT)
+    options = {key: inputs.text(key) for key in ("voice", "instructions", "language", "ref_text", "speaker_embedding")}
+    for key, value in options.items():
+        inputs.check_length(key, len(value or ""), "max_prompt_characters")
+    return Speech(text, parameters, live, ref_audio=next(iter(inputs.files("ref_audio")), None), **options)
+
+
+def transcription(inputs: Inputs, attach: conversation.Attach = _attach) -> Transcription:
+    if not (files := inputs.attachments("audio", attach=attach)):
+        raise RequestError("audio", "there is no audio to transcribe")
+    parameters = inputs.parameters_as(TranscriptionParameters, {})
+    _check(parameters)
+    parameters.refuse_chat_keys(ONLY_FOR_CHAT)
+    options = {key: inputs.text(key) for key in ("language", "prompt")}
+    for key, value in options.items():
+        inputs.check_length(key, len(value or ""), "max_prompt_characters")
+    return Transcription(limits.bounded(files, inputs.settings)[0], parameters, **options)
+
+
+def diffusion(inputs: Inputs, medium: Medium) -> DiffusionRequest:
+    if not (text := inputs.text("text_input")):
+        raise RequestError("text_input", f"the prompt is empty: describe the {medium}")
+    parameters = inputs.parameters_as(DiffusionParameters, msgspec.json.decode(inputs.settings.default_draw_parameters))
+    longest = min(LONGEST_DESCRIPTION, inputs.settings.max_prompt_characters)
+    for field, given in (("text_input", text), ("sampling_parameters.negative_prompt", parameters.negative_prompt)):
+        if len(given or "") > longest:
+            raise RequestError(field, f"the text has {len(given or '')} characters, and the limit is {longest}")
+    images = limits.bounded(inputs.attachments("image"), inputs.settings)
+    video = limits.bounded(inputs.attachments("video"), inputs.settings)
+    mask = limits.bounded(inputs.attachments("image", "mask"), inputs.settings)
+    return DiffusionRequest(medium, text, parameters, images, next(iter(mask), None), next(iter(video), None))

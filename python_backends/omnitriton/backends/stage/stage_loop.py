@@ -1,0 +1,137 @@
+"""The engine thread of a stage: it owns the streams, and hands their messages to the family's worker."""
+
+import ctypes
+import logging
+import queue
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import msgspec
+
+from omnitriton.backends.transport.envelopes import Assembler, pack
+from omnitriton.protocol.messages import Abort, Body, Failed, Message, Open
+from omnitriton.protocol.topology import FRONT, neighbours
+from omnitriton.stages.worker import Job, Port, Worker
+
+logger = logging.getLogger(__name__)
+
+TRIM_AFTER = 2.0  # seconds with no stream
+
+
+class _Stream(NamedTuple):
+    owner: str
+    port: Port
+    job: Job
+
+
+class StageLoop:
+    """Owns a stage's streams and their jobs. The engine thread runs it, and other threads only queue tasks."""
+
+    def __init__(self, stage: str, worker: Worker, emit: Callable[[str, list[Message]], None]) -> None:
+        self.streams: dict[str, _Stream] = {}
+        self.evicted: deque[str] = deque(maxlen=256)  # owners that lost streams or messages by staying away
+        self.step_began: float | None = None  # while the engine thread is at work
+        self.step_seconds = 0.0
+        self._stage = stage
+        self._worker = worker
+        self._emit = emit
+        self._assemblers: dict[str, Assembler] = {}
+        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._running = True
+        self._used = False
+
+    def deliver(self, owner: str, messages: list[Message]) -> None:
+        self._tasks.put(partial(self._receive, owner, messages))
+
+    def abandon(self, owner: str, lost_messages: bool) -> None:
+        self._tasks.put(partial(self._evict, owner, lost_messages))
+
+    def stop(self) -> None:
+        self._running = False
+        self._tasks.put(lambda: None)
+
+    def run(self) -> None:
+        while self._running:
+            self.step_began = time.monotonic()
+            if not self.turn():
+                self.step_began = None
+                task = self._wait()
+                self.step_began = time.monotonic()
+                task()
+
+    def _wait(self) -> Callable[[], None]:
+        timeout = self._worker.patience()
+        idle = self._used and not self.streams and timeout is None
+        try:
+            return self._tasks.get(timeout=TRIM_AFTER if idle else timeout)
+        except queue.Empty:
+            return self._trim_heap if idle else lambda: None
+
+    def _trim_heap(self) -> None:
+        """Batches of changing sizes leave holes in the C heap, which it would otherwise keep."""
+        self._used = False
+        ctypes.CDLL(None).malloc_trim(0)
+
+    def turn(self) -> bool:
+        """Takes in what has arrived and steps the worker once. False if there was nothing to do."""
+        arrived = not self._tasks.empty()
+        while not self._tasks.empty():  # with the releases that these cause, so that no ended stream is stepped
+            self._tasks.get()()
+        began = time.monotonic()
+        worked = self._worker.step()
+        if worked:
+            self.step_seconds += time.monotonic() - began
+        return worked or arrived
+
+    def _receive(self, owner: str, messages: list[Message]) -> None:
+        assembler = self._assemblers.setdefault(owner, Assembler())
+        for message in messages:
+            try:
+                body = assembler.add(message)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+                self._send(owner, message.stream, FRONT, Failed(f"the {self._stage} got a malformed message: {error}"))
+            else:
+                if body is not None:
+                    self._dispatch(owner, message.stream, body)
+
+    def _dispatch(self, owner: str, key: str, body: Body) -> None:
+        stream = self.streams.get(key)
+        if stream and stream.owner != owner:
+            return
+        if isinstance(body, Abort):
+            self._release(key)
+            self._send(owner, key, neighbours(self._stage)[1], body)
+        elif isinstance(body, Open):
+            if not stream:
+                self._open(owner, key, body)
+        elif stream and not stream.port.closed:
+            with stream.port.guard():
+                stream.job.feed(body)
+
+    def _open(self, owner: str, key: str, opening: Open) -> None:
+        logger.info("request %s opened", key)
+        self._used = True
+        port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key), key)
+        with port.guard():
+            self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
+
+    def _release(self, key: str) -> None:
+        """The one place where a stream's state goes, whether it finished, failed or was aborted."""
+        if stream := self.streams.pop(key, None):
+            logger.info("request %s left", key)
+            stream.port.close()
+            stream.job.release()
+
+    def _evict(self, owner: str, lost_messages: bool) -> None:
+        self._assemblers.pop(owner, None)
+        keys = [key for key, stream in self.streams.items() if stream.owner == owner]
+        for key in keys:
+            self._release(key)
+        if keys or lost_messages:
+            self.evicted.append(owner)
+
+    def _send(self, owner: str, key: str, to: str, body: Body) -> None:
+        self._emit(owner, pack(self._stage, to, key, body))

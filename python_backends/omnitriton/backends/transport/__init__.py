@@ -1,0 +1,1 @@
+"""Envelopes between fronts and stages, and Triton's utilities."""

@@ -1,0 +1,1 @@
+"""A stage's ranks, and the one RPC between them."""

@@ -1,0 +1,105 @@
+"""What a family declares: the checkpoints that it serves, what it can do, and the stages that it fills."""
+
+from collections.abc import Callable, Mapping
+from functools import cached_property, partial
+from typing import Any, ClassVar, NamedTuple
+
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory import MemoryNeed
+from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
+from omnitriton.protocol.errors import RequestError, SetupError
+from omnitriton.protocol.lazy import lazy
+from omnitriton.protocol.messages import Capabilities, Speech
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.context import StageContext
+from omnitriton.stages.talker.voices import Preset, VoiceResolver
+from omnitriton.stages.worker import Worker
+
+SPEECH_INPUTS = ("instructions", "language", "ref_audio", "ref_text", "speaker_embedding")
+REFUSALS = {
+    "encoder": "only speaks: call speech, or serve a chat model before it",
+    "thinker": "writes no text",
+    "talker": "cannot speak",
+    "code2wav": "cannot speak",
+}
+
+
+class StageSpec(NamedTuple):
+    """How a family fills one stage."""
+
+    build: Callable[[StageContext], Worker]  # called only in that stage's process
+    need: Callable[[Any, Any], MemoryNeed] | None = None  # from the family and a device, before anything is loaded
+
+
+def stages_in(module: str, *stages: str) -> dict[str, StageSpec]:
+    """For a module that has, say, `talker(context)` and `talker_need(family, device)`."""
+    return {stage: StageSpec(lazy(f"{module}:{stage}"), lazy(f"{module}:{stage}_need")) for stage in stages}
+
+
+class Family:
+    """One checkpoint, which may fill both speech and diffusion stages. The others refuse every stream.
+
+    Every stage's process makes it, and so do the launcher and the memory plan. So it reads configs, and no weights.
+    It owns no thread, and a stage's engine and side threads only read it.
+    """
+
+    model_types: ClassVar[tuple[str, ...]] = ()
+    stages: Mapping[str, StageSpec] = {"talker": StageSpec(lambda context: context.family.talker())}
+    split_stages: ClassVar[tuple[str, ...]] = ()  # that --tensor-parallel-size splits, if not only the first
+    presets: Mapping[str, Preset] = {}  # what is known of its voices, for OpenAI's names to find their like
+    system_prompt = ""  # for a spoken chat that has none
+    capabilities: Capabilities
+
+    @classmethod
+    def recognises(cls, checkpoint: Checkpoint) -> bool:
+        try:
+            return checkpoint.json("config.json").get("model_type") in cls.model_types
+        except SetupError:  # another family may need no config.json
+            return False
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        self.settings = settings
+        self.checkpoint = checkpoint
+
+    @cached_property
+    def voices(self) -> VoiceResolver:
+        return VoiceResolver(self.capabilities, self.settings, self.presets)
+
+    @property
+    def spoken_system_prompt(self) -> str:
+        given = self.settings.spoken_system_prompt
+        return {"auto": self.system_prompt, "none": ""}.get(given, given)
+
+    def download(self) -> None:
+        """Fetches whatever the stages will read, so that a launcher can show progress and fail early."""
+        self.checkpoint.weight_files()
+
+    def check_speech(self, speech: Speech) -> None:
+        for name in SPEECH_INPUTS:
+            if getattr(speech, name) and name not in self.capabilities.speech_inputs:
+                raise RequestError(name, f"this {self.capabilities.family} checkpoint does not take that input")
+
+    def talker(self) -> Worker:
+        """A family that has only a talker may override this, and leave `stages` alone."""
+        return self.refusal("talker")
+
+    def refusal(self, stage: str) -> Worker:
+        return Refusal(f"{self.checkpoint.name} {REFUSALS.get(stage, f'has no {stage} stage')}")
+
+    def need(self, stage: str) -> NeedOn | None:
+        spec = self.stages.get(stage)
+        return partial(spec.need, self) if spec and spec.need else None
+
+    def worker(self, stage: str, plan: MemoryPlan) -> Worker:
+        if stage not in self.stages:
+            return self.refusal(stage)
+        context = StageContext(self, self.settings, self.checkpoint, plan, plan.reserve(stage))
+        return self.stages[stage].build(context)
+
+
+class Refusal(Worker):
+    def __init__(self, reason: str) -> None:
+        self._reason = reason
+
+    def refusal(self) -> RequestError:
+        return RequestError("model", self._reason)

@@ -1,0 +1,161 @@
+"""The table of families, to which entry points add, and which of them fills each stage."""
+
+import logging
+from contextlib import suppress
+from functools import cache
+from importlib.metadata import entry_points
+from typing import Any
+
+from msgspec.structs import replace
+
+from omnitriton.families.base import Family, Refusal
+from omnitriton.families.cascade import Cascade
+from omnitriton.families.cosyvoice3 import CosyVoice3
+from omnitriton.families.glm_image import GlmImage
+from omnitriton.families.hunyuan_image import HunyuanImage
+from omnitriton.families.pipelines import Pipelines
+from omnitriton.families.qwen2_5_omni import Qwen25Omni
+from omnitriton.families.qwen3_omni import Qwen3Omni
+from omnitriton.families.qwen3_tts import Qwen3TTS
+from omnitriton.families.qwen_image import QwenImage
+from omnitriton.families.remote_llm import RemoteCascade
+from omnitriton.families.smolvlm import SmolVlm
+from omnitriton.families.whisper import Whisper
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory_plan import MemoryPlan
+from omnitriton.protocol.errors import NO_IMAGE_MODEL, ONLY_AN_IMAGE_MODEL, SetupError
+from omnitriton.protocol.messages import Capabilities
+from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import CHAIN_OF, SETTING_OF
+from omnitriton.stages.diffusion.checkpoint import INDEX
+from omnitriton.stages.worker import Worker
+
+logger = logging.getLogger(__name__)
+
+ENTRY_POINTS = "omnitriton.families"
+FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint serves it
+    CosyVoice3,
+    Cascade,
+    SmolVlm,
+    Qwen3Omni,
+    Qwen3TTS,
+    Qwen25Omni,
+    Whisper,
+    HunyuanImage,
+    QwenImage,
+    GlmImage,
+    Pipelines,
+)
+ABSENT = {"model": ONLY_AN_IMAGE_MODEL, "image_model": NO_IMAGE_MODEL}
+
+
+class Vacant(Family):
+    """Stands in where a setting names no checkpoint."""
+
+    capabilities = Capabilities(family="", model="", fronts=[], inputs=[], outputs=[], voices=[])
+
+    def __init__(self) -> None:
+        self.stages = {}
+
+    def download(self) -> None:
+        pass
+
+    def refusal(self, stage: str) -> Worker:
+        return Refusal(ABSENT[SETTING_OF[stage]])
+
+
+def load(settings: Settings, setting: str = "model") -> Family:
+    """The family of the checkpoint that `setting` names: `model` or `image_model`."""
+    name = getattr(settings, setting)
+    if not name:
+        return Vacant()
+    if setting == "model" and settings.llm_url:
+        return _around_remote_llm(settings)
+    checkpoint = Checkpoint(name, settings.dummy)
+    family = _recognise(checkpoint, setting)
+    if setting != "model" or not settings.speech_model:
+        return family(settings, checkpoint)
+    if not issubclass(family, Cascade):
+        raise SetupError(f"{name} takes no second model: give a chat model first, and a speech model after it")
+    return family(settings, checkpoint, _speaker(settings, settings.speech_model))
+
+
+def _around_remote_llm(settings: Settings) -> Family:
+    """The one checkpoint that is named, if any, is the speech model."""
+    named = [name for name in (settings.model, settings.speech_model) if name and name != Settings().model]
+    if len(named) > 1:
+        raise SetupError(f"llm_url takes the place of {settings.model}: name only a speech model")
+    return RemoteCascade(settings, _speaker(settings, named[0]) if named else None)
+
+
+def _speaker(settings: Settings, name: str) -> Family:
+    no_llm: dict[str, Any] = {"llm_url": None, "llm_model": None, "llm_tokenizer": None, "llm_extra_body": "{}"}
+    return load(replace(settings, model=name, speech_model=None, **no_llm))
+
+
+def family_of(stage: str, settings: Settings) -> Family:
+    """With the stage's own settings in force."""
+    if stage not in SETTING_OF:
+        raise SetupError(f"stage: expected one of {', '.join(SETTING_OF)}, not {stage!r}")
+    return load(settings.of(stage), SETTING_OF[stage])
+
+
+def memory_plan(settings: Settings) -> MemoryPlan:
+    load_once = cache(load)
+    return MemoryPlan(settings, lambda stage: load_once(settings.of(stage), SETTING_OF[stage]).need(stage))
+
+
+def build_worker(stage: str, settings: Settings) -> Worker:
+    return family_of(stage, settings).worker(stage, memory_plan(settings))
+
+
+def download(settings: Settings) -> None:
+    for chain in CHAIN_OF.values():
+        family_of(chain.stages[0], settings).download()
+
+
+def settings_for(name: str) -> set[str]:
+    """Those whose stages a checkpoint fills. One that cannot be read is a `model`, for the stages to report."""
+    with suppress(SetupError):
+        checkpoint = Checkpoint(name)
+        for family in (*_installed(), *FAMILIES):
+            if family.recognises(checkpoint):
+                return _settings_of(family)
+    return {"model"}
+
+
+def _settings_of(family: type[Family]) -> set[str]:
+    return {SETTING_OF[stage] for stage in family.stages}
+
+
+def _recognise(checkpoint: Checkpoint, setting: str) -> type[Family]:
+    """Other packages' families are asked first, so that one may claim a checkpoint that looks like one of ours."""
+    families = [family for family in (*_installed(), *FAMILIES) if setting in _settings_of(family)]
+    for family in families:
+        if family.recognises(checkpoint):
+            return family
+    if setting == "image_model":
+        checkpoint.json(INDEX)  # which says what is missing
+    try:
+        cause = f"{checkpoint.name} has the model_type {checkpoint.json('config.json').get('model_type')!r}"
+    except SetupError as error:
+        cause = str(error)
+    known = ", ".join(kind for family in families for kind in family.model_types)
+    diffusion = "for pictures and video, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    raise SetupError(f"{cause}; the supported ones are {known}; and {diffusion}")
+
+
+def _installed() -> list[type[Family]]:
+    """A broken package must not stop every other model from loading."""
+    found = []
+    for entry in entry_points(group=ENTRY_POINTS):
+        try:
+            family = entry.load()
+            if not issubclass(family, Family):
+                raise TypeError("it is not a Family")
+            if unknown := family.stages.keys() - SETTING_OF:
+                raise ValueError(f"there is no stage {unknown.pop()!r}; choose from {', '.join(SETTING_OF)}")
+            found.append(family)
+        except Exception as error:
+            logger.warning("the family %s (%s) cannot be loaded: %r", entry.name, entry.value, error)
+    return found

@@ -1,0 +1,323 @@
+"""Whisper on the engine: windows of all recordings are encoded in batches, and decoded in one continuous batch."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from concurrent.futures import Future
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Any, NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+from torch import Tensor
+
+from omnitriton.engine.engine import Engine
+from omnitriton.engine.generation import Generation, pack_sampling
+from omnitriton.engine.multi_step import MultiStepEngine
+from omnitriton.families.whisper.alignment import ROW_SECONDS
+from omnitriton.families.whisper.model import WhisperEncoder, WhisperModel, Window, WindowEncoder
+from omnitriton.families.whisper.omissions import SHORTEST_WINDOW
+from omnitriton.families.whisper.vocabulary import Vocabulary
+from omnitriton.families.whisper.windows import SpeechWindow
+from omnitriton.layers.spectrogram import FFT, HOP, centred
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory import GIB, MemoryNeed
+from omnitriton.loading.models import open_weights, read_config
+from omnitriton.loading.weights import MetaWeights
+from omnitriton.ops.device import Device
+from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.parameters import Sampling
+from omnitriton.protocol.settings import Settings
+from omnitriton.stages.encoder.batching import BatchQueue
+from omnitriton.stages.tasks import Budget, resolve, wait
+
+GPU_SLOTS = 64  # windows at once
+GPU_CACHE_BYTES = 4 * GIB  # for the keys and values of all slots
+GPU_BATCH = 4  # windows in an encoder call
+CPU_SLOTS = 12
+CPU_CACHE_BYTES = GIB
+CPU_BATCH = 1
+ACTIVATIONS = GIB // 4  # of an encoder call
+ENCODING_CALLS = 4  # in the encoder's longest turn
+DECODING_STEPS = 40  # in the decoder's longest turn
+# Whisper's own checks:
+NO_SPEECH = 0.6  # a window above this probability holds none,
+UNSURE = -1.0  # if its tokens' mean log probability is also below this
+REPETITIVE = 2.4  # how far zlib compresses a text that is caught in a loop
+RETRY_TEMPERATURES = (0.2, 0.4, 0.6, 0.8, 1.0)
+FASTEST_SPEECH = 30  # characters a second. A repetitive text that could have been said in the time is believed
+
+
+class Options(NamedTuple):
+    """All that a transcript depends on besides its recording."""
+
+    languages: tuple[str, ...] = ()  # that it may be in; by default, any
+    task: str = "transcribe"
+    context: tuple[int, ...] = ()
+    timestamps: str | None = None
+    vad_filter: bool = True
+    conditioned: bool = False  # each window on the text before it, so that they run one at a time
+    sampling: Sampling = Sampling()
+    seed: int = 0
+
+
+class Decoded(NamedTuple):
+    """One window. It has `affinities` if it has text that is to be timed or checked, and then `logprobs` too."""
+
+    tokens: list[int]
+    text: str
+    cut: bool  # by a limit
+    temperature: float
+    language: str
+    no_speech_prob: float = 0.0
+    logprobs: list[float] = []  # of the tokens, and then of their end
+    affinities: np.ndarray | None = None  # likewise, to each row of the encoder's output
+
+    @property
+    def compression_ratio(self) -> float:
+        data = self.text.encode()
+        return len(data) / len(zlib.compress(data))
+
+
+class LanguageDetection:
+    """One recording's language. The first of its windows that holds speech decides."""
+
+    def __init__(self, candidates: Sequence[str]) -> None:
+        self.candidates = candidates
+        self.language = candidates[0] if len(candidates) == 1 else None
+        self.turn = Budget(1)
+
+
+class _Slot(NamedTuple):
+    """Where an encoded window is."""
+
+    number: int
+    short: bool
+
+
+class _Sampled(NamedTuple):
+    tokens: list[int]
+    cut: bool
+    states: Tensor  # on the device: of the prompt's rows, and of each row after them that was sampled from
+
+
+@dataclass(eq=False, kw_only=True)
+class _Decoding(Generation):
+    short: bool
+    prompt_rows: int
+    tokens: list[int] = field(default_factory=list)
+    result: Future[_Sampled] = field(default_factory=Future)
+
+
+class Transcriber:
+    """It owns Whisper's weights, its engine and the windows' slots. Only the engine thread may call it.
+
+    A `short` recording is one window, which somebody may be waiting on. A quarter of the slots are kept for those.
+    """
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        config = _read_config(checkpoint)
+        self.vocabulary = Vocabulary(checkpoint, config)
+        self._trained = not checkpoint.dummy
+        weights = open_weights(checkpoint, settings)
+        slots = _slot_count(config, settings, weights.device)
+        self.encoder = WhisperEncoder(weights / "model.encoder", config)
+        self._model = WhisperModel(weights, config, self.vocabulary.generation, slots)
+        batch = min(slots, GPU_BATCH if weights.device.is_cuda else CPU_BATCH)
+        encode = WindowEncoder(self.encoder, self._model.decoder, batch)
+        self._queue = BatchQueue(weights.device, batch, encode)
+        own = replace(
+            settings,
+            max_model_len=config.max_target_positions,
+            max_num_seqs=slots,
+            max_num_batched_tokens=max(2 * slots, 16),
+            max_cache_tokens=None,
+            enable_prefix_caching=False,  # equal tokens have unequal keys after unequal sounds
+        )
+        engine_type = MultiStepEngine if self._model.steps > 1 else Engine
+        self.engine = engine_type(self._model, own, config.max_target_positions, GPU_CACHE_BYTES)
+        self._free = list(range(slots))
+        self._slots = Budget(slots)
+        self._long_slots = Budget(slots - slots // 4)
+        self.window_samples = self.encoder.frames * HOP
+        self._short_decodings = 0
+        self._turn_ends = 0  # the decoder's, at this many steps
+        self._earlier_calls = 0  # of the encoder, before its turn
+
+    def reserve(self, short: bool) -> AbstractContextManager[Future[None]]:
+        """A window's place in the queue for slots, which it holds while it is transcribed."""
+        return (Budget(1) if short else self._long_slots).reserve(1)
+
+    async def transcribe(
+        self, window: SpeechWindow, options: Options, detection: LanguageDetection, short: bool
+    ) -> Decoded:
+        with self._slots.reserve(1) as granted:
+            await wait(granted)
+            slot = _Slot(self._free.pop(), short)
+            try:
+                await wait(self._queue.submit([Window(self._padded(window), slot.number)], background=not short))
+                language = detection.language or await self._detect(slot, detection)
+                return await self._decode(slot, window, options, language)
+            finally:
+                self._free.append(slot.number)
+
+    def may_omit(self, window: SpeechWindow, options: Options) -> bool:
+        """Whether its text is worth checking against its speech. A translation's words do not follow the sound."""
+        follows_speech = options.vad_filter and options.task == "transcribe"
+        return follows_speech and window.seconds >= SHORTEST_WINDOW and self._is_checked(options.sampling)
+
+    def step(self) -> bool:
+        """The encoder and the decoder take turns. For short recordings the turns are long, since a whole transcript
+        takes about as long as encoding one window, and an encoder call after each of its steps would hold it up.
+        """
+        if self._short_decodings and self.engine.steps < self._turn_ends:
+            return self._step_decoder()
+        self._turn_ends = 0
+        encoded = self._queue.step()
+        if self._queue.has_foreground_work and self._queue.calls - self._earlier_calls < ENCODING_CALLS:
+            return True
+        self._earlier_calls = self._queue.calls
+        self._turn_ends = self.engine.steps + DECODING_STEPS
+        return self._step_decoder() or encoded
+
+    def _step_decoder(self) -> bool:
+        samples = self.engine.step()
+        for decoding, (token,) in samples or ():
+            assert isinstance(decoding, _Decoding)
+            if not decoding.result.done():
+                self._take(decoding, token)
+        return samples is not None
+
+    def _take(self, decoding: _Decoding, token: int) -> None:
+        ended = token == self.vocabulary.end_of_text
+        decoding.tokens += [token] * (not ended)
+        if ended or len(decoding.tokens) == decoding.max_samples:
+            states = self.engine.states(decoding, decoding.prompt_rows + len(decoding.tokens) - (not ended))
+            self._stop(decoding)
+            resolve(decoding.result, _Sampled(decoding.tokens, not ended, states))
+
+    def counters(self) -> dict[str, int]:
+        return self.engine.counters() | {"encoder_calls": self._queue.calls}
+
+    def _padded(self, window: SpeechWindow) -> np.ndarray:
+        zeros = min(FFT, self.window_samples - len(window.samples))  # as good as the rest of the window's
+        samples = np.pad(window.samples, (0, zeros))
+        return centred(samples, min(self.encoder.frames, len(samples) // HOP + 1))
+
+    async def _detect(self, slot: _Slot, detection: LanguageDetection) -> str:
+        with detection.turn.reserve(1) as granted:
+            await wait(granted)
+            if detection.language:
+                return detection.language
+            sampled = await self._sample(slot, [self.vocabulary.start], Sampling(max_tokens=1), 0)
+            tokens = [self.vocabulary.languages[code] for code in detection.candidates]
+            no_speech, *scores = self._model.first_logprobs(sampled.states[0], [self.vocabulary.no_speech, *tokens])
+            language = detection.candidates[int(np.argmax(scores))]
+            if math.exp(no_speech) <= NO_SPEECH:
+                detection.language = language
+            return language
+
+    async def _decode(self, slot: _Slot, window: SpeechWindow, options: Options, language: str) -> Decoded:
+        """A text that fails is tried again, warmer and with no context. If all do, the least repetitive is kept."""
+        sampling = options.sampling
+        first = sampling.temperature or 0.0
+        checked = self._is_checked(sampling)
+        task = self.vocabulary.prompt(language, options.task)
+        attempts = [(first, options.context)] * bool(options.context) + [(first, ())]
+        attempts += [(temperature, ()) for temperature in RETRY_TEMPERATURES if temperature > first]
+        failed = []
+        for temperature, context in attempts:
+            own = replace(sampling, temperature=temperature)
+            sampled = await self._sample(slot, [*context, *task], own, options.seed)
+            text = self.vocabulary.text(sampled.tokens).rstrip()
+            decoded = Decoded(sampled.tokens, text, sampled.cut, temperature, language)
+            states = sampled.states[len(context) :]
+            if not (checked and (_loops(decoded, window) or (decoded.cut and context))):
+                break
+            failed.append((decoded, states))
+        else:
+            decoded, states = min(failed, key=lambda each: each[0].compression_ratio)
+        timed = bool(options.timestamps) or self.may_omit(window, options)
+        return self._scored(decoded, states[0], states[len(task) - 1 :], slot, window, timed)
+
+    def _is_checked(self, sampling: Sampling) -> bool:
+        return self._trained and not (sampling.max_tokens or sampling.min_tokens or sampling.ignore_eos)
+
+    def _scored(
+        self, decoded: Decoded, start: Tensor, states: Tensor, slot: _Slot, window: SpeechWindow, timed: bool
+    ) -> Decoded:
+        """From the states of the start token's row, and of the rows that gave the tokens. No speech gives no text."""
+        [no_speech] = self._model.first_logprobs(start, [self.vocabulary.no_speech])
+        decoded = decoded._replace(no_speech_prob=math.exp(no_speech))
+        doubted = decoded.no_speech_prob > NO_SPEECH
+        if not (decoded.text and (timed or doubted)):
+            return decoded
+        sampled = [*decoded.tokens, self.vocabulary.end_of_text][: len(states)]
+        logprobs = self._model.logprobs(states, sampled)
+        if doubted and fmean(logprobs) < UNSURE:
+            return decoded._replace(tokens=[], text="", cut=False)
+        rows = max(1, int(window.seconds / ROW_SECONDS))
+        affinities = self._model.affinities(states, slot.number, rows) if timed else None
+        return decoded._replace(logprobs=logprobs, affinities=affinities)
+
+    async def _sample(self, slot: _Slot, prompt: list[int], sampling: Sampling, seed: int) -> _Sampled:
+        generation = self.vocabulary.generation
+        most = sampling.max_tokens or generation.get("max_new_tokens") or self.engine.context
+        most = min(most, self.engine.context - len(prompt))
+        fewest = most if sampling.ignore_eos else sampling.min_tokens or 0
+        rows = [self._model.next_row(position, [token]) for position, token in enumerate(prompt)]
+        decoding = _Decoding(
+            rows,
+            sampler_rows=pack_sampling(sampling, seed, str(sampling.temperature))[None],
+            conditioning=rows.__len__,
+            encoder_slot=slot.number,
+            min_samples=max(fewest, bool(generation.get("begin_suppress_tokens"))),
+            max_samples=most,
+            short=slot.short,
+            prompt_rows=len(prompt),
+        )
+        self.engine.add(decoding)
+        self._short_decodings += slot.short
+        try:
+            return await wait(decoding.result)
+        finally:
+            if decoding.result.cancelled():
+                self._stop(decoding)
+
+    def _stop(self, decoding: _Decoding) -> None:
+        self.engine.remove(decoding)
+        self._short_decodings -= decoding.short
+
+
+def _loops(decoded: Decoded, window: SpeechWindow) -> bool:
+    too_long = decoded.cut or len(decoded.text) > FASTEST_SPEECH * window.seconds
+    return too_long and decoded.compression_ratio > REPETITIVE
+
+
+def _read_config(checkpoint: Checkpoint) -> Any:
+    config = read_config(checkpoint)
+    if config.model_type != "whisper" or config.activation_function != "gelu":
+        raise SetupError(f"transcriber: {checkpoint.name} is not a Whisper checkpoint")
+    return config
+
+
+def _slot_bytes(config: Any, device: Device) -> int:
+    positions = config.max_source_positions + config.max_target_positions
+    return config.decoder_layers * 2 * positions * config.d_model * device.dtype.itemsize
+
+
+def _slot_count(config: Any, settings: Settings, device: Device) -> int:
+    most, cache_bytes = (GPU_SLOTS, GPU_CACHE_BYTES) if device.is_cuda else (CPU_SLOTS, CPU_CACHE_BYTES)
+    return min(most, settings.sequences, max(2, cache_bytes // _slot_bytes(config, device)))
+
+
+def whisper_need(checkpoint: Checkpoint, settings: Settings, device: Device) -> MemoryNeed:
+    config = _read_config(checkpoint)
+    weights = MetaWeights(device.dtype)
+    WhisperEncoder(weights / "model.encoder", config)
+    model = WhisperModel(weights, config, checkpoint.json("generation_config.json", required=False), 1)
+    states = config.max_target_positions * model.state_width * device.dtype.itemsize
+    slots = _slot_count(config, settings, device) * (_slot_bytes(config, device) + states)
+    return MemoryNeed(weights.size + slots + ACTIVATIONS)

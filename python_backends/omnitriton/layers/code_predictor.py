@@ -1,0 +1,73 @@
+"""The code predictor: given a talker's state and a frame's first code, it samples the frame's other codes."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from omnitriton.kernels.operands import PAGE, Layout
+from omnitriton.layers.decoder import Decoder, DecoderVariant
+from omnitriton.layers.weights import Weights
+from omnitriton.ops.device import Event
+from omnitriton.protocol.errors import SetupError
+
+LAST_PASSES = 6  # about as long as the host takes to plan the next step
+
+
+class CodePredictor:
+    """Owns a small decoder and its KV cache. The talker's engine thread runs it, inside the step's graph.
+
+    Each frame starts with an empty cache and fits one page, so every pass's layout is known beforehand.
+    """
+
+    def __init__(self, weights: Weights, config: Any, tables: list[Tensor], talker: Decoder) -> None:
+        """`tables` embed each group's codes, at the talker's width."""
+        self.groups = len(tables)
+        self.vocabulary = config.vocab_size
+        self._device = weights.device
+        if self.groups > PAGE:
+            raise SetupError(f"a frame of {self.groups} codes is not supported: the most is {PAGE}")
+        self._decoder = Decoder(weights.unsplit() / "model", config, DecoderVariant())
+        width = config.hidden_size
+        heads = weights.stack("lm_head.{}.weight", self.groups - 1, config.vocab_size, width)
+        self._heads = [weights.linear(head, norm=self._decoder.norm) for head in heads]
+        self._tables = tables
+        self._state: Callable[[Tensor], Tensor] = talker.final_norm
+        if width != talker.width:  # the codes' embeddings are projected once, here
+            own = weights / "small_to_mtp_projection"
+            narrowing = own.take("weight", width, talker.width), own.take("bias", width)
+            self._tables = [torch.nn.functional.linear(table, *narrowing) for table in tables]
+            self._state = partial(self._device.ops.linear, layer=weights.linear(*narrowing, norm=talker.norm))
+
+    def allocate(self, rows: int) -> None:
+        place = self._device.place
+        self._cache = self._decoder.new_cache(rows * PAGE)
+        self._seen = self._device.zeros(rows + 1, self.vocabulary, dtype=torch.int8)
+        row = torch.arange(rows, dtype=torch.int32, device=place)
+        self._pages = row
+        self._passes = []  # the first takes two positions: the talker's state and the first code
+        for start, count in [(0, 2), *((start, 1) for start in range(2, self.groups))]:
+            indices = torch.arange(start, start + count, dtype=torch.int32, device=place).repeat(rows)
+            tiles = torch.stack([row * count, torch.full_like(row, count), torch.full_like(row, start), row], 1)
+            rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
+            self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
+
+    def __call__(self, hidden: Tensor, sampler_rows: Tensor, codes: Tensor, nearly_done: Event) -> None:
+        """From the output of the talker's last layer, fills `codes` [rows, groups] from its second column on."""
+        ops = self._device.ops
+        rows = len(hidden)
+        state = self._state(hidden)
+        self._seen.zero_()
+        for group, (count, slots, tiles, rope) in enumerate(self._passes, 1):
+            if group == max(1, self.groups - LAST_PASSES):
+                nearly_done.queue()
+            x = ops.embed(codes[:, group - 1 : group], self._tables[group - 1])
+            if count == 2:
+                x = torch.stack([state, x], 1).flatten(0, 1)
+            self._decoder(
+                x, rope[: len(x)], self._cache, Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count, True)
+            )
+            logits = ops.linear(x[count - 1 :: count].contiguous(), self._heads[group - 1], "logits")
+            ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group)

@@ -1,0 +1,1 @@
+"""Checkpoints, weights, tokenizers and the memory plan."""

@@ -1,0 +1,54 @@
+"""A checkpoint's config and weights, for the workers that run on torch."""
+
+import copy
+import dataclasses
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoConfig
+
+from omnitriton.layers.weights import Weights
+from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory import MemoryNeed
+from omnitriton.loading.weights import MetaWeights, RandomWeights, SavedWeights
+from omnitriton.ops.device import Device
+from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.settings import Settings
+
+
+def read_config(checkpoint: Checkpoint) -> Any:
+    return AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+
+
+def open_device(settings: Settings) -> Device:
+    device = Device.open(settings)
+    device.activate()
+    return device
+
+
+def open_weights(checkpoint: Checkpoint, settings: Settings, subfolder: str = "") -> Weights:
+    device = open_device(settings)
+    return RandomWeights(device) if checkpoint.dummy else SavedWeights(device, checkpoint.weight_files(subfolder))
+
+
+def in_float32(weights: Weights) -> Weights:
+    exact = copy.copy(weights)
+    exact.device = dataclasses.replace(weights.device, dtype=torch.float32)
+    return exact
+
+
+def read_pickle(path: Path) -> dict[str, Any]:
+    """A file that `torch.save` wrote. Only tensors and plain data are read from it."""
+    try:
+        return torch.load(path, "cpu", weights_only=True, mmap=True)
+    except Exception as error:  # torch's have no common base
+        raise SetupError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
+
+
+def model_need(build: Callable[[Weights], Any], device: Device) -> MemoryNeed:
+    """Of the engine's `Model` that `build` makes, which is given weights that hold no data."""
+    meta_weights = MetaWeights(device.dtype, device.split)
+    per_position = build(meta_weights).bytes_per_position
+    return MemoryNeed(meta_weights.size, per_position)

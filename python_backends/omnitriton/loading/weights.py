@@ -1,0 +1,99 @@
+"""Where weights come from: safetensors files, a random generator, or nowhere."""
+
+import math
+import zlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import safetensors
+import torch
+from torch import Tensor
+
+from omnitriton.layers.weights import ALL, Part, Weights
+from omnitriton.ops.device import Device, Sharding
+from omnitriton.ops.plain import PlainOps
+from omnitriton.protocol.errors import SetupError
+
+
+class SavedWeights(Weights):
+    """Safetensors files. Only the tensors that a stage asks for are read."""
+
+    def __init__(self, device: Device, files: Sequence[Path]) -> None:
+        super().__init__(device)
+        self._files = _OpenFiles()
+        self._paths = {name: path for path in files for name in self._open(path).keys()}  # noqa: SIM118
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        return self._read_part(names, shape, (ALL,))
+
+    def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        stacked = self.device.empty(*_part_shape(names, shape, part))
+        for name, target in zip(names[part[0]], stacked, strict=True):
+            if name not in self._paths:
+                raise SetupError(f"the checkpoint has no tensor {name}")
+            file = self._open(self._paths[name])
+            found = file.get_slice(name).get_shape()
+            if found != list(shape):
+                raise SetupError(f"{name} has the shape {found}, but config.json implies {list(shape)}")
+            target.copy_(file.get_slice(name)[part[1:]] if part[1:] else file.get_tensor(name))
+        return stacked
+
+    def _open(self, path: Path) -> Any:
+        if path not in self._files:
+            try:
+                self._files[path] = safetensors.safe_open(path, "pt")
+            except (safetensors.SafetensorError, OSError) as error:
+                raise SetupError(f"{path} cannot be read: {error}") from None
+        return self._files[path]
+
+
+class _OpenFiles(dict[Path, Any]):
+    def __reduce__(self) -> tuple[type, tuple[()]]:
+        """Another rank opens its own."""
+        return _OpenFiles, ()
+
+
+def _part_shape(names: Sequence[str], shape: tuple[int, ...], part: Part) -> torch.Size:
+    return torch.empty(len(names), *shape, device="meta")[part].shape
+
+
+class RandomWeights(Weights):
+    """For `--load-format dummy`. A name gives the same tensor in every stage and every run on the same device.
+
+    The scales keep signals alive and embeddings dominant, so that routers spread tokens and audio does not clip.
+    """
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        name = names[0]
+        tensor = self.device.empty(len(names), *shape)
+        generator = torch.Generator(self.device.place).manual_seed(zlib.crc32(name.encode()))
+        if len(shape) == 1:
+            gain = name.endswith(("weight", "cluster_usage"))
+            return tensor.normal_(float(gain), 0.1 if gain else 0.05, generator=generator)
+        if any(word in name for word in ("embed_tokens", "embedding")):
+            return tensor.normal_(0, 1, generator=generator)
+        # Attention averages, so a strong one grows what all positions share, which biases every router.
+        scale = 0.6 if len(shape) == 3 else 0.12 if "o_proj" in name else 0.3 if "down_proj" in name else 1
+        return tensor.normal_(0, scale / math.sqrt(math.prod(shape[1:])), generator=generator)
+
+
+class MetaWeights(Weights):
+    """Holds no data: it lists what a model asks for, to size it before anything is loaded."""
+
+    def __init__(self, dtype: torch.dtype, split: Sharding = Sharding()) -> None:  # noqa: B008
+        super().__init__(Device(torch.device("meta"), dtype, PlainOps(), split=split))
+        self.shapes: dict[str, tuple[int, ...]] = {}
+
+    @property
+    def size(self) -> int:
+        return sum(map(math.prod, self.shapes.values())) * self.device.dtype.itemsize
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        self.shapes.update(dict.fromkeys(names, shape))
+        return self.device.empty(len(names), *shape)
+
+    def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        """Different parts of one tensor all count."""
+        own = [f"{name}{part[1:] or ''}" for name in names[part[0]]]
+        return self._read(own, tuple(_part_shape(names, shape, part)[1:]))

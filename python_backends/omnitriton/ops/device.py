@@ -1,0 +1,163 @@
+"""The accelerator. Everything that is particular to CUDA, apart from the kernels, is here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from omnitriton.ops.dispatch import select_ops
+from omnitriton.ops.plain import PlainOps
+from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.settings import Settings
+
+
+@dataclass(frozen=True)
+class Event:
+    """Lets the host wait for a point in the device's queue."""
+
+    event: Any
+
+    def queue(self) -> None:
+        if self.event:
+            self.event.record()
+
+    def wait(self) -> None:
+        if self.event:
+            self.event.synchronize()
+
+    @property
+    def reached(self) -> bool:
+        return not self.event or self.event.query()
+
+
+class Sharding(NamedTuple):
+    """This process's part in a stage's decoder."""
+
+    rank: int = 0
+    size: int = 1
+    by_expert: bool = False  # each rank has some experts whole, and not a slice of every one
+
+
+@dataclass(frozen=True)
+class Device:
+    """One rank's device, dtype and operations. It owns the memory pool that its CUDA graphs share.
+
+    Any thread may use it, after `activate` or `use_side_stream`.
+    """
+
+    place: torch.device
+    dtype: torch.dtype
+    ops: PlainOps
+    graphs: bool = False
+    queues: bool = False  # work runs while the host goes on
+    split: Sharding = Sharding()  # noqa: RUF009
+
+    @classmethod
+    def open(cls, settings: Settings, rank: int = 0) -> "Device":
+        devices = places(settings, settings.replica)
+        place = devices[rank]
+        split = Sharding(rank, settings.tensor_parallel_size, settings.enable_expert_parallel)
+        default = "float32" if place.type == "cpu" else "bfloat16"
+        dtype = getattr(torch, default if settings.dtype == "auto" else settings.dtype)
+        ops = select_ops(place, dtype)
+        if place.type != "cuda":
+            return cls(place, dtype, ops, split=split)
+        torch.backends.cudnn.allow_tf32 = dtype != torch.float32  # float32 means float32
+        torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for every new length
+        graphs = not settings.enforce_eager and len(set(devices)) == len(devices)  # ranks on one GPU use Gloo
+        return cls(place, dtype, ops, graphs, queues=True, split=split)
+
+    @property
+    def is_cuda(self) -> bool:
+        return self.place.type == "cuda"
+
+    def empty(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.empty(shape, dtype=dtype or self.dtype, device=self.place)
+
+    def zeros(self, *shape: int, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return torch.zeros(shape, dtype=dtype or self.dtype, device=self.place)
+
+    def pinned(self, *shape: int, dtype: torch.dtype) -> torch.Tensor:
+        """Host memory that the device can copy to and from without the host's help."""
+        return torch.zeros(shape, dtype=dtype, pin_memory=self.is_cuda)
+
+    def upload(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A copy that does not wait for the work that is queued, as one from ordinary memory would."""
+        return tensor.pin_memory().to(self.place, non_blocking=True) if self.is_cuda else tensor
+
+    def activate(self) -> None:
+        """Makes this the calling thread's device."""
+        if self.is_cuda:
+            torch.cuda.set_device(self.place)
+
+    def use_side_stream(self) -> None:
+        """As `activate`, for a thread whose work the engine's steps must not wait for."""
+        self.activate()
+        if self.is_cuda:
+            self.synchronize()
+            torch.cuda.set_stream(torch.cuda.Stream(self.place))
+
+    def synchronize(self) -> None:
+        if self.is_cuda:
+            torch.cuda.current_stream(self.place).synchronize()
+
+    def signal(self, in_graphs: bool = False) -> Event:
+        return Event(torch.cuda.Event(external=in_graphs) if self.is_cuda else None)
+
+    def release_unused(self) -> None:
+        """Gives memory that loading or one large job needed back to the other stages on the GPU."""
+        if self.is_cuda:
+            torch.cuda.empty_cache()
+
+    @property
+    def capturing(self) -> bool:
+        return self.is_cuda and torch.cuda.is_current_stream_capturing()
+
+    def capture(self, work: Callable[[], None], compiled: bool = False) -> Callable[[], None]:
+        """Returns a graph's replay of `work`. Replays must not overlap: they share scratch memory."""
+        pool, stream = self._capture_pool
+        stream.wait_stream(torch.cuda.current_stream(self.place))
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(stream):
+            if not compiled:
+                work()  # compiles the kernels, which cannot be done while capturing
+            stream.synchronize()
+            torch.cuda.empty_cache()  # or the first run's scratch memory stays beside the graph's
+            graph.capture_begin(pool, capture_error_mode="thread_local")
+            work()
+            graph.capture_end()
+        return graph.replay
+
+    @cached_property
+    def _capture_pool(self) -> tuple[Any, Any]:
+        return torch.cuda.graph_pool_handle(), torch.cuda.Stream(self.place)
+
+
+def gpu_sizes() -> list[int]:
+    """Each GPU's bytes."""
+    return [torch.cuda.get_device_properties(index).total_memory for index in range(torch.cuda.device_count())]
+
+
+def places(settings: Settings, replica: int) -> list[torch.device]:
+    """Of each rank in one copy of a stage. Copies take the listed devices in turn, and share them if there are few."""
+    name = settings.device
+    ranks = settings.ranks
+    if name == "auto":
+        name = "cuda" if settings.devices or torch.cuda.is_available() else "cpu"
+    try:
+        place = torch.device(name)
+    except RuntimeError:
+        raise SetupError(f"device: expected auto, cpu or cuda:N, not {name!r}") from None
+    if place.type != "cuda":
+        return [place] * ranks
+    first = place.index or 0
+    count = torch.cuda.device_count()
+    listed = [*map(int, settings.devices.split(","))] if settings.devices else [*range(first, first + ranks)]
+    if len(listed) < ranks:
+        raise SetupError(f"devices: a stage of {ranks} ranks needs {ranks} devices, and has only {settings.devices}")
+    if max(listed) >= count:
+        usable = f"use 0 to {count - 1}" if count else "set device to cpu"
+        raise SetupError(f"device: there is no cuda:{max(listed)}; this machine has {count} CUDA devices: {usable}")
+    return [torch.device("cuda", listed[(replica * ranks + rank) % len(listed)]) for rank in range(ranks)]

@@ -1,0 +1,66 @@
+"""The operations as GPU kernels. None reads a tensor on the host, so a whole step can be one CUDA graph."""
+
+import torch
+from torch import Tensor
+
+from omnitriton.kernels import attention as paged_attention
+from omnitriton.kernels import conv, encoder, experts, flow, joint, linear, plans, sampling
+from omnitriton.kernels.operands import Conv, Epilogue, Experts, Linear
+from omnitriton.ops.plain import PlainOps
+
+
+class FusedOps(PlainOps):
+    """The `ops` of a CUDA device. It has no state, and launches on the calling thread's stream."""
+
+    graphable = True
+
+    tile_tokens = staticmethod(paged_attention.tile_tokens)
+    history_parts = staticmethod(paged_attention.history_parts)
+    attention = staticmethod(paged_attention.attention)
+    embed = staticmethod(linear.embed)
+    normalise = staticmethod(linear.normalise)
+    add_normalised = staticmethod(linear.add_normalised)
+    sample = staticmethod(sampling.sample)
+    mask_logits = staticmethod(sampling.mask_logits)
+
+    layer_norm = staticmethod(encoder.layer_norm)
+    segment_rows = staticmethod(encoder.tile_rows)
+    segment_attention = staticmethod(encoder.segment_attention)
+    rotate = staticmethod(encoder.rotate)
+
+    adaptive_norm = staticmethod(flow.adaptive_norm)
+    block_attention = staticmethod(flow.block_attention)
+    mix_grouped = staticmethod(flow.mix_grouped)
+    smooth_snake = staticmethod(flow.smooth_snake)
+
+    modulate = staticmethod(joint.modulate)
+    qk_norm_rope = staticmethod(joint.qk_norm_rope)
+    joint_attention = staticmethod(joint.joint_attention)
+    quantise = staticmethod(joint.quantise)
+
+    def for_joint_attention(self, dtype: torch.dtype, head_width: int) -> PlainOps:
+        return self if dtype.itemsize == 2 and head_width in (16, 32, 64, 128) else PlainOps()
+
+    def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
+        if (plan := plans.choose(x, layer, epilogue)).kernel == "library":
+            return super().linear(x, layer, epilogue, into)
+        return linear.linear(x, layer, epilogue, into, plan)
+
+    def gelu_product(self, x: Tensor, layer: Linear, tanh: bool) -> Tensor:
+        """The matrix library fuses the tanh form, which in bfloat16 differs from the other by less than rounding."""
+        if x.is_cuda and layer.bias is not None and (tanh or x.dtype == torch.bfloat16):
+            return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)
+        return super().gelu_product(x, layer, tanh)
+
+    def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
+        if (plan := plans.choose(x, layer, "add")).split == 1:
+            return super().add(x, layer, into, eps)
+        return linear.add_in_parts(x, layer, into, eps, plan)
+
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots, into)
+
+    def conv(
+        self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None
+    ) -> Tensor:
+        return conv.conv(x, layer, frames, residual, raw, plans.choose_conv(x, layer))

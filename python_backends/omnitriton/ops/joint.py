@@ -1,0 +1,53 @@
+"""What a joint-attention block does between its matrix products, in plain PyTorch."""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnitriton.kernels.packing import GATE, SCALE, SHIFT, JointHeads, Packing
+
+FP8_LARGEST = 448
+
+
+class JointOps:
+    """Part of `PlainOps`. It has no state, so any thread may use it."""
+
+    def modulate(
+        self, x: Tensor, y: Tensor | None, mods: Tensor, half: int, groups: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """Adds the gated output `y` of the block's last half, and gives the sum and this half's input.
+
+        `mods` is [groups, 6, width]. Half 0 is attention, 1 is the MLP, and 2 is the end, which has no input.
+        """
+        if y is not None:
+            x = x + mods[groups, 3 * (half - 1) + GATE] * y
+        if half == 2:
+            return x, x
+        scale = mods[groups, 3 * half + SCALE]
+        shift = mods[groups, 3 * half + SHIFT]
+        return x, F.layer_norm(x, x.shape[1:], eps=eps) * (1 + scale) + shift
+
+    def qk_norm_rope(self, qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
+        """Normalises and rotates queries and keys in place. `gains` is [text or picture, query or key, width]."""
+        place = qkv[: len(packing.rope)].unflatten(1, (3, heads.count, heads.width))[:, :2]
+        qk = (F.layer_norm if heads.centred else F.rms_norm)(place.float(), [heads.width], eps=heads.eps)
+        qk[: packing.text_rows] *= gains[0, :, None]
+        qk[packing.text_rows :] *= gains[1, :, None]
+        cos, sin = packing.rope[:, :, None, None].unbind(1)
+        a, b = qk.chunk(2, -1) if heads.halves else (qk[..., 0::2], qk[..., 1::2])
+        place.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], -2 if heads.halves else -1).flatten(-2))
+
+    def joint_attention(self, qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
+        out = qkv.new_empty(len(packing.rope), heads.count * heads.width)
+        for rows in packing.sequences:
+            own = torch.cat([qkv[part.start : part.stop] for part in rows])
+            q, k, v = own.view(1, len(own), 3, heads.count, heads.width).permute(2, 0, 3, 1, 4)
+            queries = [*rows.picture, *rows.text]
+            out[queries] = F.scaled_dot_product_attention(q[:, :, : len(queries)], k, v)[0].transpose(0, 1).flatten(1)
+        return out
+
+    def quantise(self, x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
+        """Each row, or its GELU, as FP8 and a scale [rows, 1]."""
+        x = F.gelu(x.float(), approximate="tanh") if gelu else x.float()
+        scales = x.abs().amax(1, keepdim=True).clamp(min=1e-8) / FP8_LARGEST
+        return (x / scales).to(torch.float8_e4m3fn), scales

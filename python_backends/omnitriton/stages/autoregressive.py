@@ -1,0 +1,57 @@
+"""What thinkers and talkers share: a worker that steps an engine, and jobs that each own one generation."""
+
+from omnitriton.engine.engine import Engine
+from omnitriton.engine.generation import Generation
+from omnitriton.engine.scheduler import IDLE_AFTER
+from omnitriton.protocol.errors import RequestError
+from omnitriton.stages.worker import Job, Port, Worker
+
+
+def check_fits(field: str, tokens: int, context: int) -> None:
+    if tokens >= context:
+        raise RequestError(field, f"the prompt has {tokens} tokens, and the context holds {context} with the reply")
+
+
+class AutoregressiveWorker(Worker):
+    def __init__(self, engine: Engine) -> None:
+        self.engine = engine
+        self.jobs: dict[Generation, AutoregressiveJob] = {}
+
+    def step(self) -> bool:
+        samples = self.engine.step()
+        for generation, sample in reversed(samples or ()):  # the youngest first: its listener is waiting
+            job = self.jobs[generation]
+            with job.port.guard():
+                job.take(generation, sample)
+        self.engine.pause()
+        return samples is not None
+
+    def patience(self) -> float | None:
+        """Those that wait may soon have the place of an idle one."""
+        return IDLE_AFTER / 4 if self.engine.waiting else None
+
+    def counters(self) -> dict[str, int]:
+        return self.engine.counters()
+
+
+class AutoregressiveJob(Job):
+    def __init__(self, worker: AutoregressiveWorker, port: Port) -> None:
+        self.port = port
+        self.engine = worker.engine
+        self._jobs = worker.jobs
+        self.generation: Generation | None = None
+
+    def start(self, generation: Generation, urgent: bool = False) -> None:
+        """In a constructor, call this last: a job that fails to be made is never released."""
+        self.generation = generation
+        self._jobs[generation] = self
+        self.engine.add(generation, urgent)
+
+    def take(self, generation: Generation, sample: list[int]) -> None:
+        raise NotImplementedError
+
+    def release(self) -> None:
+        if self.generation:
+            self.engine.remove(self.generation)
+            del self._jobs[self.generation]
+            self.generation = None

@@ -1,0 +1,1 @@
+"""The code2wav stage: codes or latents become PCM."""

@@ -1,0 +1,250 @@
+"""The code2wav stage of families that solve a flow from codes to a spectrogram, and give that to a vocoder.
+
+Both work on windows: a chunk, with a bounded context around it. Where a stream is cut depends on its length alone,
+never on when its codes come, so a seed gives the same audio under any load.
+"""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from omnitriton.engine.graphs import lengths_up_to
+from omnitriton.engine.window_runner import Window, WindowRunner
+from omnitriton.layers.mel_dit import MelDiT
+from omnitriton.loading import memory
+from omnitriton.ops.device import Device
+from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.messages import Array, Capabilities, Code2WavRequest
+from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_codes
+from omnitriton.stages.worker import Port
+
+NEED = memory.MemoryNeed(5 * memory.GIB)  # the published weights, the graphs, and the largest call's activations
+CALL = 40_000  # frames times evaluations in one call on a GPU: enough to fill it, and soon over
+VOCODER_CALL = 600  # frames
+GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand
+
+
+class Chunking(NamedTuple):
+    """The flow's sizes are in codes. All but the first two are whole blocks of its attention."""
+
+    first: int  # the fewest in the first chunk, which ends with a block
+    peek: int  # that the last code's condition reads
+    smallest: int  # a later chunk is half of what came before it, within these two
+    largest: int
+    history: int  # before a chunk, besides all of the prompt
+    ahead: int  # solved after a chunk as its context, and then again with the next
+    longest_prompt: int
+    vocoder_history: int  # in frames of the spectrogram, like the next
+    vocoder_delay: int  # held back until what follows them is final
+
+
+class Voice:
+    """What a family knows of one stream. `start` and `end` count frames of the spectrogram, from the prompt's first."""
+
+    def spoken(self, codes: list[int]) -> list[int]:
+        """Those of the talker's latest codes that are to be decoded."""
+        return codes
+
+    def conditions(self, codes: list[int], start: int, end: int) -> Tensor:
+        """From all the codes so far, their part of the DiT's input [frames, 2, width]: guided, and free."""
+        raise NotImplementedError
+
+    def noise(self, start: int, end: int) -> Tensor:
+        raise NotImplementedError
+
+    def features(self, mel: Tensor, position: int, played: slice) -> Tensor:
+        """The vocoder's input for a window that starts `position` frames after the prompt."""
+        return mel
+
+
+class FlowCodec:
+    device: Device
+    dit: MelDiT
+    chunking: Chunking
+    codebook: int
+    frames_per_code: int
+    of_point: Tensor  # [width, mels]: the part of the DiT's input layer that takes the solver's point
+    features: int  # in a frame of the vocoder's input
+
+    def voice(self, opening: Code2WavRequest) -> Voice:
+        raise NotImplementedError
+
+    def embed(self, point: Tensor, conditions: Tensor) -> Tensor:
+        """The DiT's input [2 * batch, frames, width]: the guided batch, and then the free one."""
+        return (conditions.movedim(2, 0) + F.linear(point, self.of_point)).flatten(0, 1).contiguous()
+
+    def vocode(self, features: Tensor, lengths: Tensor) -> Tensor:
+        """[batch, frames, samples in a frame], from -1 to 1."""
+        raise NotImplementedError
+
+
+class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
+    """Owns the runners of the flow and of the vocoder. The stage's engine thread runs it.
+
+    Each step solves the chunk whose listener will run dry soonest, with any others that fit the same call.
+    """
+
+    def __init__(self, codec: FlowCodec, capabilities: Capabilities) -> None:
+        super().__init__()
+        self.codec = codec
+        self.sample_rate = capabilities.sample_rate
+        self.samples_per_code = round(capabilities.sample_rate * capabilities.frame_seconds)
+        self._steps = 0
+        self._frames = 0
+        device = codec.device
+        shape = codec.dit.shape
+        sizes = codec.chunking
+        rate = codec.frames_per_code
+        evaluations = len(codec.dit.solver.times)
+        call = CALL if device.is_cuda else CALL // 8
+        self.blank = (
+            device.zeros(1, evaluations + 1, shape.mels),
+            device.zeros(1, 2, shape.width),
+            device.zeros(1, dtype=torch.bool),
+        )
+        chunk = (sizes.largest + sizes.ahead) * rate
+        window = (sizes.longest_prompt + sizes.history) * rate + chunk
+        self._flow = WindowRunner(
+            device, self._solve, self.blank, lengths_up_to(window, shape.block), call // evaluations
+        )
+        lengths = lengths_up_to(sizes.vocoder_history + sizes.vocoder_delay + chunk, shape.block)
+        self._vocoder = WindowRunner(device, self._pcm, (device.zeros(1, codec.features),), lengths, VOCODER_CALL)
+        self._warm_up()
+
+    def new_job(self, port: Port, opening: Code2WavRequest) -> "_FlowJob":
+        if not 0 <= opening.unplayed <= self.codec.chunking.longest_prompt:
+            raise RequestError("in", "the prompt is too long for the decoder")
+        self.codec.device.activate()
+        return _FlowJob(self, port, opening)
+
+    def step(self) -> bool:
+        due = sorted((job for job in self.jobs if job.due), key=lambda job: job.lead)
+        if due:
+            self._decode([due[at] for at in self._flow.choose([job.window_length for job in due])])
+        return bool(due)
+
+    def counters(self) -> dict[str, int]:
+        return {"running": len(self.jobs), "steps": self._steps, "solved_frames": self._frames}
+
+    def _decode(self, batch: list["_FlowJob"]) -> None:
+        windows = [job.window() for job in batch]
+        self._steps += 1
+        self._frames += sum(len(window[0]) for window in windows)
+        solved = zip(batch, windows, self._flow(windows), strict=True)
+        pcm = self._vocoder([job.take(path, window[1]) for job, window, path in solved])
+        for job, samples in zip(batch, pcm, strict=True):
+            job.send(samples)
+
+    def _solve(self, path: Tensor, conditions: Tensor, known: Tensor, lengths: Tensor) -> Tensor:
+        return self.codec.dit.solve(lambda point: self.codec.embed(point, conditions), path, known, lengths)
+
+    def _pcm(self, features: Tensor, lengths: Tensor) -> Tensor:
+        return (self.codec.vocode(features, lengths) * 32767).round_().to(torch.int16)
+
+    def _warm_up(self) -> None:
+        """The work on a stream outside the graphs loads its kernels at their first use."""
+        job = _FlowJob(self, Port("code2wav", lambda *_: None, lambda _: None, lambda: None), Code2WavRequest())
+        job.codes = [0] * self.codec.chunking.first
+        job.closed = True
+        self._decode([job])
+        self._steps = 0
+        self._frames = 0
+        self.codec.device.release_unused()
+
+
+class _FlowJob(Code2WavJob):
+    """Owns a stream's codes, and the solved frames that are the next window's context, on the engine thread."""
+
+    def __init__(self, worker: FlowCodecWorker, port: Port, opening: Code2WavRequest) -> None:
+        super().__init__(worker, port, opening, worker.sample_rate)
+        self.codes: list[int] = []
+        self._worker = worker
+        self.voice = worker.codec.voice(opening)
+        self._sizes = worker.codec.chunking
+        self._rate = worker.codec.frames_per_code
+        self._prompt = opening.unplayed
+        self._block = worker.codec.dit.shape.block // self._rate
+        self._start = 0  # of the next chunk, in codes
+        self._end = self._whole_blocks(self._prompt + self._sizes.first)
+        self._context = tuple(part[:0] for part in worker.blank[:2])  # the paths and conditions of solved frames
+        self._mel = self._context[0][:, -1]  # the latest final frames
+        self._played = 0  # frames sent since the prompt
+        self._playing = slice(0)  # of the vocoder's window
+
+    def add_frames(self, frames: Array) -> None:
+        codes = read_codes(frames, self._worker.codec.codebook).tolist()
+        self.codes += codes if len(self.codes) < self._prompt else self.voice.spoken(codes)
+
+    @property
+    def length(self) -> int:
+        return (len(self.codes) - self._prompt) * self._worker.samples_per_code
+
+    @property
+    def drained(self) -> bool:
+        return len(self.codes) <= max(self._prompt, self._start)
+
+    @property
+    def lead(self) -> float:
+        return self.output.playback.lead if self.output.playback.started else GRACE
+
+    @property
+    def due(self) -> bool:
+        """While the stream is open, only with a code after the chunk, which shows that it is not the last."""
+        return self.closed or len(self.codes) >= self._end + max(self._sizes.ahead + self._sizes.peek, 1)
+
+    @property
+    def window_length(self) -> int:
+        return len(self._context[0]) + (self._reach - self._start) * self._rate
+
+    def window(self) -> Window:
+        start = self._start * self._rate
+        end = self._reach * self._rate
+        path, conditions = self._context
+        fresh = self.voice.noise(start, end).to(path.device, non_blocking=True)[:, None].expand(-1, *path.shape[1:])
+        return (
+            torch.cat([path, fresh]),
+            torch.cat([conditions, self.voice.conditions(self.codes, start, end)]),
+            torch.arange(self.window_length, device=path.device) < len(path),
+        )
+
+    def take(self, path: Tensor, conditions: Tensor) -> Window:
+        """From the solved window, the vocoder's."""
+        sizes = self._sizes
+        rate = self._rate
+        last = self._is_last
+        first = max(len(self._context[0]), self._prompt * rate)
+        final = len(path) - (0 if last else self._reach - self._end) * rate
+        mel = torch.cat([self._mel, path[first:, -1]])
+        position = max(0, self._played - sizes.vocoder_history)
+        final_end = len(self._mel) + final - first
+        self._playing = slice(self._played - position, final_end - (0 if last else sizes.vocoder_delay))
+        self._played = position + self._playing.stop
+        self._mel = mel[max(0, self._playing.stop - sizes.vocoder_history) : final_end]
+
+        anchor = self._whole_blocks(self._prompt) * rate
+        recent = slice(max(anchor, final - sizes.history * rate), final)
+        self._context = tuple(torch.cat([part[:anchor], part[recent]]) for part in (path, conditions))
+        size = (self._end - self._prompt) // 2 // self._block * self._block
+        self._start = len(self.codes) if last else self._end
+        self._end += min(max(size, sizes.smallest), sizes.largest)
+        return (self.voice.features(mel, position, self._playing),)
+
+    def send(self, pcm: Tensor) -> None:
+        samples = pcm[self._playing].cpu().numpy().tobytes()
+        with self.port.guard():
+            self.output.send(samples)
+            self.finish_if_done()
+
+    @property
+    def _reach(self) -> int:
+        return min(len(self.codes), self._end + self._sizes.ahead)
+
+    @property
+    def _is_last(self) -> bool:
+        """Never for a chunk that could have been solved before its stream's end was known."""
+        return len(self.codes) < self._end + max(self._sizes.ahead, 1)
+
+    def _whole_blocks(self, codes: int) -> int:
+        return -(-codes // self._block) * self._block

@@ -1,0 +1,75 @@
+"""Pictures to latents and back, through a checkpoint's VAE, and the vae stage that does the way back."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image
+from torch import Tensor
+
+from omnitriton.protocol.messages import VaeRequest
+from omnitriton.stages.arrays import to_tensor
+from omnitriton.stages.context import StageContext
+from omnitriton.stages.diffusion.components import Components
+from omnitriton.stages.diffusion.output import send_images, to_pixels
+from omnitriton.stages.diffusion.serial_worker import SerialWorker
+from omnitriton.stages.worker import Port
+
+
+class Autoencoder:
+    """Owns the VAE's weights. One side thread of its stage runs it.
+
+    Latents are [channels, rows, columns], in the units that the DiT was trained on.
+    """
+
+    def __init__(self, components: Components) -> None:
+        self._vae = components.load("vae").to(components.device.place)
+        self._device = components.device
+        config = self._vae.config
+        self._tiled = components.settings.vae_use_tiling
+        self._is_video = "temperal_downsample" in config  # a video VAE, for which a picture is one frame
+        self.scale = 2 ** (len(config.temperal_downsample) if self._is_video else len(config.block_out_channels) - 1)
+        self._mean, self._deviation = (
+            torch.tensor(values, device=components.device.place)[:, None, None]
+            for values in (config.latents_mean, config.latents_std)
+        )
+        self.channels = len(self._mean)
+
+    def encode(self, picture: Image.Image, generator: torch.Generator | None = None) -> Tensor:
+        """The likeliest latents, or with `generator` a sample."""
+        pixels = torch.from_numpy(np.array(picture)).to(self._device.place).permute(2, 0, 1) / 127.5 - 1
+        posterior = self._run(self._vae.encode, pixels).latent_dist
+        latents = posterior.sample(generator) if generator else posterior.mode()
+        return (latents.reshape(-1, *latents.shape[-2:]) - self._mean) / self._deviation
+
+    def decode(self, latents: Tensor) -> np.ndarray:
+        """[height, width, 3] bytes."""
+        pixels = self._run(self._vae.decode, latents.to(self._device.place) * self._deviation + self._mean).sample
+        return to_pixels(pixels.reshape(-1, *pixels.shape[-2:]))
+
+    def _run(self, half: Callable[[Tensor], Any], x: Tensor) -> Any:
+        """In tiles if the operator asks for that, or if the whole does not fit."""
+        x = (x[None, :, None] if self._is_video else x[None]).to(self._device.dtype)
+        if not self._tiled:
+            self._vae.disable_tiling()
+            try:
+                return half(x)
+            except torch.OutOfMemoryError:
+                pass  # the second try comes once the error has let go of the first one's tensors
+        self._vae.enable_tiling()
+        return half(x)
+
+
+class VaeWorker(SerialWorker):
+    takes = VaeRequest
+
+    def __init__(self, context: StageContext) -> None:
+        components = Components.open(context)
+        super().__init__(context, components.device)
+        self._vae = Autoencoder(components)
+        self.warm_up(lambda: self._vae.decode(torch.zeros(self._vae.channels, 64, 64)))
+
+    def work(self, port: Port, opening: VaeRequest) -> None:
+        pictures = [self._vae.decode(latents) for latents in to_tensor(opening.samples) if not port.closed]
+        send_images(port, pictures)

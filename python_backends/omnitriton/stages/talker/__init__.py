@@ -1,0 +1,1 @@
+"""What the talkers of several families share."""

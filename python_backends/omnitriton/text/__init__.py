@@ -1,0 +1,1 @@
+"""The text front end of speech, chat templates and detokenising. No torch."""

@@ -1,0 +1,1 @@
+from omnitriton.backends.stage import Stage as TritonPythonModel

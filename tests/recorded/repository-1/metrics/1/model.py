@@ -1,0 +1,1 @@
+from omnitriton.backends.metrics import MetricsModel as TritonPythonModel

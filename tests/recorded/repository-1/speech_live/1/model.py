@@ -1,0 +1,1 @@
+from omnitriton.backends.live import LiveFront as TritonPythonModel

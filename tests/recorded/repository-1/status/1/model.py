@@ -1,0 +1,1 @@
+from omnitriton.backends.status import StatusFront as TritonPythonModel

@@ -1,0 +1,1 @@
+from omnitriton.backends.fronts import TranscribeFront as TritonPythonModel

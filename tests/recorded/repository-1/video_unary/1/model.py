@@ -1,0 +1,1 @@
+from omnitriton.backends.drawing import VideoFront as TritonPythonModel

@@ -1,0 +1,1 @@
+from omnitriton.backends.voices import VoicesFront as TritonPythonModel

@@ -1,0 +1,1 @@
+"""`make bench`: speed figures and numerical checks."""

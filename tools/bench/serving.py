@@ -1,0 +1,61 @@
+"""What the benchmark cases share: a real server with random weights, its gateway, and a table for each load."""
+
+import multiprocessing
+import subprocess
+import sys
+import time
+import urllib.request
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from rich.console import Console
+
+from omnitriton.bench import load, summary
+from omnitriton.bench.target import Target
+from omnitriton.bench.workload import Workload
+from omnitriton.launch import repository
+from omnitriton.launch.server import free_port, run_model
+
+
+def apart(function: Callable[..., Any], *arguments: Any) -> Any:
+    """Runs in a process of its own, which takes its GPU memory with it."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+@contextmanager
+def served(*checkpoints: Path, **settings: str) -> Iterator[Target]:
+    """With no system prompt, so that a chat's prompt has the length that its row says."""
+    started = time.monotonic()
+    settings = {"spoken_system_prompt": "none"} | settings
+    chosen = repository.resolve([*map(str, checkpoints)], None, load_format="dummy", **settings)
+    with run_model(chosen, "127.0.0.1", free_port()) as server:
+        server.wait_until_ready()
+        print(f"Ready in {time.monotonic() - started:.0f} s", flush=True)
+        yield Target(server.url)
+
+
+@contextmanager
+def gateway(triton: Target) -> Iterator[Target]:
+    port = free_port()
+    command = [sys.executable, "-m", "omnitriton", "gateway", "--url", triton.url, "--port", str(port)]
+    with subprocess.Popen(command) as process:
+        try:
+            while process.poll() is None:
+                with suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+                    break
+                time.sleep(0.1)
+            yield Target(f"http://127.0.0.1:{port}")
+        finally:
+            process.terminate()
+
+
+def measure(target: Target, workloads: list[Workload]) -> list[dict[str, Any]]:
+    rows = [summary.summarise(workload, load.run(target, workload)) for workload in workloads]
+    Console(width=150).print(summary.table(rows))
+    if errors := [error for row in rows for error in row["errors"]]:
+        raise SystemExit(errors[0])
+    return rows

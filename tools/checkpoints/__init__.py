@@ -1,0 +1,1 @@
+"""Configs at the published shapes, and tiny checkpoints."""

@@ -1,0 +1,1 @@
+"""How well the text front end reads everyday English."""

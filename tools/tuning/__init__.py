@@ -1,0 +1,1 @@
+"""The step profiler, and the tuner of the kernels' block sizes."""

@@ -1,0 +1,202 @@
+"""Times the ways to run each published matrix and convolution shape, and writes the best to kernels/plans_h100.json.
+
+    python -m tools.tuning.tune [FILE]
+
+Each way is timed as a graph of dependent launches over weights that do not fit the L2 cache, as in a real step.
+"""
+
+import itertools
+import json
+import multiprocessing
+import sys
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import triton
+
+from omnitriton.kernels import conv, linear, plans
+from omnitriton.kernels.launch import AFTER_WAIT, AT_ONCE, block
+from omnitriton.kernels.operands import Conv, Epilogue, Linear
+from omnitriton.kernels.plans import Plan
+from omnitriton.ops.plain import PlainOps
+
+Shape = tuple[int, int, Epilogue]
+SHAPES: list[Shape] = [
+    *[(5120, 2048, "store"), (2048, 4096, "add"), (128, 2048, "logits")],  # Qwen3-Omni's thinker
+    *[(2560, 1024, "store"), (129, 1024, "logits"), (3072, 1024, "store")],  # its talker and its codec
+    *[(4096, 1024, "store"), (1024, 2048, "add"), (6144, 1024, "swiglu"), (1024, 3072, "add")],  # the code predictor
+    *[(2048, 1024, "logits"), (1024, 1024, "add")],
+    *[(4096, 2048, "store"), (2048, 2048, "add"), (12288, 2048, "swiglu"), (2048, 6144, "add")],  # Qwen3-TTS 1.7B
+]
+SHAPES += [(3072, 512, "store"), (512, 1024, "add"), (2048, 512, "swiglu")]  # its codec
+# Outputs, taps, inputs, and rows a frame.
+CONVS = [
+    (2048, 1, 1024, 1),
+    (1024, 7, 1024, 2),
+    (4096, 1, 1024, 2),
+    (1024, 1, 4096, 2),
+    (1536, 7, 1024, 4),
+    (1, 7, 96, 1920),
+]
+for inputs, stride, rate in ((1536, 8, 4), (768, 5, 32), (384, 4, 160), (192, 3, 640)):
+    CONVS += [
+        (inputs // 2 * stride, 2, inputs, rate),
+        *((inputs // 2, taps, inputs // 2, rate * stride) for taps in (7, 1)),
+    ]
+LAUNCHES = 24
+
+
+class Case(NamedTuple):
+    key: str
+    plans: list[Plan]  # the first is the rule of thumb
+    build: Callable[[int], Callable[[Plan], None]]  # makes operands, and a function that does that many launches
+
+
+def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
+    yield plans.by_rule(m, n, k, 2, 200_000)
+    whole = block(k)
+    if m <= 2:
+        for columns, warps, pdl in itertools.product((2, 4, 8, 16), (2, 4, 8), (AFTER_WAIT, AT_ONCE)):
+            if 32 <= columns * whole // (32 * warps) <= 128:
+                yield Plan("resident", 1, columns, whole, warps, pdl=pdl)
+    if 2 <= m <= 16:
+        for columns, warps, pdl in itertools.product((8, 16, 32), (4, 8, 16), (AFTER_WAIT, AT_ONCE)):
+            if (8 + columns) * k <= 100_000 and 16 <= (8 + columns) * k // (64 * warps) <= 170:  # registers
+                yield Plan("resident", 8, columns, whole, warps, pdl=pdl)
+    if m >= 128:
+        yield Plan("library")
+    splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
+    for rows, columns, split in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), splits) if m >= 4 else ():
+        programs = triton.cdiv(m, rows) * triton.cdiv(n, columns) * split
+        if (
+            rows > max(m, 16)
+            or rows * 4 < m
+            or programs > max(400, 1.2 * m)
+            or (programs < 64 and (columns > 16 or n > 256))
+        ):
+            continue
+        depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
+        for stages, pdl in itertools.product((3, 5), (AFTER_WAIT, AT_ONCE)):
+            yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split)
+
+
+def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:
+    yield plans.conv_by_rule(m, n, taps, c)
+    for rows, columns in itertools.product((16, 64, 128, 256), (16, 32, 64, 128, 256)):
+        programs = triton.cdiv(m, rows) * triton.cdiv(n, columns)
+        area = rows * columns
+        if rows > max(m, 16) or columns > block(n) or area > 1 << 15 or (programs < 48 and area > 256):
+            continue
+        if programs > 2000 and area < min(8192, 128 * block(n)):
+            continue
+        depth = min(c & -c, 256 if area <= 512 else 128 if area <= 2048 else 64)
+        for warps, stages in ((8, 3), (8, 4)) if area > 1 << 14 else ((4, 3), (8, 4)) if area > 1 << 12 else ((4, 5),):
+            yield Plan("tiled", rows, columns, depth, warps, stages, AFTER_WAIT)
+
+
+def random(*shape: int) -> torch.Tensor:
+    return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
+
+
+def products(m: int, n: int, k: int, epilogue: Epilogue, launches: int) -> Callable[[Plan], None]:
+    x = random(m, k)
+    into = random(m, n) if epilogue == "add" else None
+    layers = [Linear(weight, None, None if epilogue == "add" else 1e-6) for weight in random(launches, n, k)]
+
+    def run(plan: Plan) -> None:
+        for layer in layers:
+            (PlainOps().linear if plan.kernel == "library" else partial(linear.linear, plan=plan))(
+                x, layer, epilogue, into
+            )
+
+    return run
+
+
+def convolutions(frames: int, n: int, taps: int, c: int, rate: int, launches: int) -> Callable[[Plan], None]:
+    x = random(frames * rate, c)
+    state = random(frames, taps - 1, c)
+    rows = torch.tensor(
+        [(at // 16, at % 16, 99, at % 16 == 15) for at in range(frames)], dtype=torch.int32, device="cuda"
+    )
+    snake = random(2, n).float() if n > 1 else None
+    kept = random(len(x), n) if taps < 7 else None
+    layers = [Conv(weight, random(n).float(), state, snake=snake) for weight in random(launches, n, taps, c)]
+
+    def run(plan: Plan) -> None:
+        for layer in layers:
+            conv.conv(x, layer, rows, kept if taps == 1 else None, kept, plan)
+
+    return run
+
+
+def product_cases(shapes: Iterable[Shape], rows: Iterable[int]) -> Iterator[Case]:
+    for shape, m in itertools.product(shapes, rows):
+        yield Case(plans.key(m, *shape), [*dict.fromkeys(candidates(m, *shape))], partial(products, m, *shape))
+
+
+def cases() -> Iterator[Case]:
+    yield from product_cases(SHAPES, plans.TUNED_ROWS)
+    for (*shape, rate), frames in itertools.product(CONVS, (1 << bit for bit in range(9))):
+        ways = [*dict.fromkeys(conv_candidates(frames * rate, *shape))]
+        yield Case(plans.conv_key(frames * rate, *shape), ways, partial(convolutions, frames, *shape, rate))
+
+
+def compile_one(job: tuple[Case, Plan]) -> None:
+    job[0].build(1)(job[1])
+
+
+def compile_all(pool: ProcessPoolExecutor, wanted: Iterable[Case]) -> None:
+    jobs = {(case.key.rpartition(" ")[0], plan): (case, plan) for case in wanted for plan in case.plans}
+    list(pool.map(compile_one, jobs.values(), chunksize=4))
+
+
+def replay_microseconds(work: Callable[[], object]) -> float:
+    """Its kernels must have been compiled."""
+    graph = torch.cuda.CUDAGraph()
+    start = torch.cuda.Event(True)
+    end = torch.cuda.Event(True)
+    graph.capture_begin()
+    work()
+    graph.capture_end()
+    graph.replay()
+    start.record()
+    for _ in range(5):
+        graph.replay()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) * 1e3 / 5
+
+
+def microseconds(case: Case) -> dict[Plan, float]:
+    run = case.build(LAUNCHES)
+    once = case.build(1)
+    times = {}
+    for plan in case.plans:
+        once(plan)
+        times[plan] = replay_microseconds(partial(run, plan)) / LAUNCHES
+    return times
+
+
+def save(table: dict[str, Plan], target: Path) -> None:
+    target.write_text("{\n" + ",\n".join(f'  "{key}": {json.dumps(plan)}' for key, plan in table.items()) + "\n}\n")
+
+
+def main(target: Path) -> None:
+    with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
+        compile_all(pool, cases())
+    table = {}
+    with torch.cuda.stream(torch.cuda.Stream()):
+        for shape, group in itertools.groupby(cases(), lambda case: case.key.rpartition(" ")[0]):
+            timed = {case.key: microseconds(case) for case in group}
+            table |= {key: min(times, key=times.__getitem__) for key, times in timed.items()}
+            print(shape, *(f"{min(times.values()):.1f}/{next(iter(times.values())):.1f}" for times in timed.values()))
+            torch.cuda.empty_cache()
+    save(table, target)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]) if sys.argv[1:] else plans.TUNED_FILE)
