@@ -1,48 +1,52 @@
-// Asks what the loaded models can do, and shows only that.
+// Shows the connection's state, and ties the views to it.
 
 import "./draw.js";
 import "./speak.js";
 import "./talk.js";
-import { $, call, complain, guarded, key, listVoices, show } from "./page.js";
+import "./transcribe.js";
+import "./voices.js";
+import { connection, keepChecking, models, tryKey } from "./connection.js";
+import { $ } from "./dom.js";
+import { stopListening } from "./microphone.js";
+import { hush, player } from "./player.js";
+import { Problem, Unreachable, clearPassing, guarded, required } from "./problems.js";
+import { view } from "./tabs.js";
 
-function abilities({ fronts, inputs, outputs, speech_inputs, drawing }) {
-  const [chats, speaks] = [fronts.includes("chat"), outputs.includes("audio") && fronts.includes("speech")];
-  const more = {
-    speaks,
-    drawing,
-    settings: chats || speaks,
-    hears: chats && inputs.includes("audio"),
-    sees: chats && inputs.includes("image"),
-    edits: drawing?.inputs.includes("image"),
-  };
-  return new Set([...fronts, ...speech_inputs, ...Object.keys(more).filter((name) => more[name])]);
+const LABELS = { connecting: "Connecting…", unready: "Not ready", offline: "Offline", locked: "Locked" };
+const NOTICES = {
+  unready: "The server's models are starting, or have stopped. The page will carry on when they are ready.",
+  offline: "The server cannot be reached. The page will carry on when it is back, and keeps your work.",
+};
+const unlock = $("#unlock");
+
+function render() {
+  const state = connection.value;
+  const locked = state === "locked";
+  document.body.dataset.connection = state;
+  $("#model").textContent = $("#model").title = LABELS[state] ?? models.value.names.join(" + ");
+  $("#notice").textContent = NOTICES[state] ?? "";
+  $("main").hidden = $("nav").hidden = locked || !models.value;
+  $("label span", unlock).textContent = models.value ? "The server now needs another API key" : "This server needs its API key";
+  unlock.hidden = !locked;
 }
 
-async function start() {
-  let models;
-  try {
-    models = (await (await call("models")).json()).data;
-  } catch (error) {
-    $("#unlock").hidden = error.status !== 401;
-    $("#model").textContent = error.status === 401 ? "Locked" : "Waiting for the models…";
-    if (error.status !== 401) setTimeout(guarded(start), 1000);
-    else if (key()) complain("That is not this server's key.");
-    return;
-  }
-  const able = abilities(models[0].server);
-  for (const element of document.querySelectorAll("[data-needs]")) element.hidden = !able.has(element.dataset.needs);
-  $("#draw").dataset.makes = able.has("video") ? "video" : "image";
-  Object.assign($("#model"), { className: "ready", textContent: models.map((model) => model.id).join(" + ") });
-  if (able.has("speaks")) await listVoices();
-  show($("[data-view]:not([hidden])").dataset.view);
-  [$("#unlock").hidden, $("main").hidden] = [true, false];
-}
+connection.watch((state) => {
+  render();
+  if (state === "ready") clearPassing();
+  if (state !== "locked") return;
+  stopListening(); // their buttons are out of sight
+  hush();
+  unlock.elements.key.focus();
+});
+models.watch(render);
+view.watch(stopListening);
+player.watch((holder) => (document.body.dataset.player = holder?.view ?? "idle"));
 
-for (const tab of document.querySelectorAll("[data-view]")) tab.onclick = () => show(tab.dataset.view);
-
-$("#unlock").onsubmit = guarded(({ target }) => {
-  sessionStorage.setItem("key", target.elements.key.value);
-  return start();
+unlock.onsubmit = guarded(unlock, async () => {
+  const state = await tryKey(required(unlock.elements.key, "Enter the key that the server was started with."));
+  if (state === "locked") throw new Problem({ message: "That is not this server's key.", param: "key" });
+  if (state === "offline") throw new Unreachable();
+  unlock.reset();
 });
 
-guarded(start)();
+keepChecking();

@@ -1,4 +1,4 @@
-// An audio worklet: the microphone's samples, averaged down to the gateway's rate, 40 ms at a time.
+// An audio worklet: the microphone's samples, averaged down to the rate asked for, 40 ms at a time.
 
 registerProcessor("capture", class extends AudioWorkletProcessor {
   block = [];

@@ -1,59 +1,50 @@
-// Text to speech, and cloning a voice for it.
+// The Speak view: text to speech, played as it comes and then kept.
 
-import { $, Clock, blocks, call, guarded, listVoices, settings, show } from "./page.js";
-import { RATE, decode, microphone, player } from "./sound.js";
+import { events } from "./connection.js";
+import { $, make, offer, saveLink } from "./dom.js";
+import { Clock } from "./figures.js";
+import { decode, wav } from "./pcm.js";
+import { Playback, hush, player, takingTurns } from "./player.js";
+import { guarded, required } from "./problems.js";
+import { Result } from "./results.js";
+import { refreshVoices, speaking } from "./settings.js";
+import { can } from "./tabs.js";
 
-let speaking, recorder;
+const form = $("#speak");
 
-function hush() {
-  speaking?.abort();
-  player.stop();
-}
-
-function wav(pieces) {
-  const size = pieces.reduce((sum, piece) => sum + piece.byteLength, 0);
-  const layout = Uint32Array.of(16, 0x10001, RATE, 2 * RATE, 0x100002); // PCM, mono; 2 bytes and 16 bits a sample
-  return new Blob(["RIFF", Uint32Array.of(36 + size), "WAVEfmt ", layout, "data", Uint32Array.of(size), ...pieces], { type: "audio/wav" });
-}
-
-$("#hush").onclick = hush;
-
-$("#speak").onsubmit = guarded(async ({ target }) => {
-  hush();
-  player.wake();
-  speaking = new AbortController();
-  const [clock, pieces, replay] = [new Clock(), [], $("#speak audio")];
-  const body = { ...Object.fromEntries(new FormData(target)), voice: settings.voice.value, speed: Number(settings.speed.value) };
-  for await (const event of blocks(await call("audio/speech", { ...body, response_format: "pcm", stream_format: "sse" }, speaking.signal))) {
-    if (!event.audio) continue;
-    pieces.push(decode(event.audio));
-    player.play(pieces.at(-1));
-    clock.audio(pieces.at(-1).length / RATE);
+async function speak(input) {
+  const request = new AbortController();
+  const playback = new Playback("speak", () => request.abort());
+  const result = new Result("speak", input, "Speaking…");
+  const clock = new Clock();
+  const instructions = can("instructions") ? form.elements.instructions.value : null;
+  const body = { input, instructions, ...speaking(), response_format: "pcm", stream_format: "sse" };
+  let remark = "cut off";
+  try {
+    for await (const event of events("audio/speech", { body, signal: request.signal })) {
+      if (event.finish_reason) remark = event.finish_reason === "length" ? "a passage was cut short" : "";
+      if (!event.audio) continue;
+      playback.add(decode(event.audio));
+      clock.audio(playback.seconds);
+    }
+  } catch (error) {
+    if (request.signal.aborted) remark = "stopped";
+    if (error.param === "voice") refreshVoices();
+    throw error;
+  } finally {
+    playback.finish();
+    result.note(body.voice, `${playback.seconds.toFixed(1)} s`, remark);
+    if (playback.seconds) keepSpeech(result, input, playback.pieces);
+    else result.remove();
   }
-  URL.revokeObjectURL(replay.src);
-  Object.assign(replay, { src: URL.createObjectURL(wav(pieces)), hidden: false });
-});
+}
 
-$("#record").onclick = guarded(async ({ target }) => {
-  if (recorder?.state === "recording") return recorder.stop();
-  const own = (recorder = new MediaRecorder(await microphone()));
-  const timer = setTimeout(() => own.stop(), 29000);
-  own.ondataavailable = ({ data }) => {
-    const chosen = new DataTransfer();
-    chosen.items.add(new File([data], "Your recording", { type: data.type }));
-    $("#clone").elements.audio_sample.files = chosen.files;
-    for (const track of own.stream.getTracks()) track.stop();
-    clearTimeout(timer);
-    Object.assign(target, { textContent: "Record", ariaPressed: false });
-  };
-  own.start();
-  Object.assign(target, { textContent: "Stop", ariaPressed: true });
-});
+function keepSpeech(result, text, pieces) {
+  const link = saveLink(wav(pieces), text, "wav");
+  result.body.append(takingTurns(make("audio", { src: link.href, controls: true, ariaLabel: link.download }), "speak"));
+  result.actions.append(link);
+}
 
-$("#clone").onsubmit = guarded(async ({ target }) => {
-  const voice = await (await call("audio/voices", new FormData(target))).json();
-  await listVoices(voice.id);
-  settings.voice.dispatchEvent(new Event("change", { bubbles: true }));
-  target.reset();
-  show("speak");
-});
+form.onsubmit = guarded(form, () => speak(required(form.elements.input, "Write something to say.")));
+$(".stop", form).onclick = hush;
+player.watch((holder) => offer($(".stop", form), holder?.view === "speak"));

@@ -1,135 +1,102 @@
-// A conversation over /v1/realtime, typed or spoken.
+// The Talk view: the composer, its microphone and its attachments.
 
-import { $, Clock, bar, complain, guarded, key, make, settings } from "./page.js";
-import { RATE, capture, decode, encode, level, player } from "./sound.js";
+import { connection, models } from "./connection.js";
+import { Conversation, SETTINGS } from "./conversation.js";
+import { $, confirmed, follow, offer } from "./dom.js";
+import { fill } from "./drafts.js";
+import { microphone, microphoneButton, stopListening } from "./microphone.js";
+import { RATE } from "./pcm.js";
+import { hush, player, wake } from "./player.js";
+import { Problem, Unreachable, clear, guarded, inWords, report } from "./problems.js";
+import { form as settings, refreshVoices } from "./settings.js";
+import { Picture, Typed } from "./turns.js";
 
-const BAR = RATE / 12; // samples in each bar of a reply's waveform
-const turns = new Map(); // by item id
-let socket, clock, reply, responding, stopListening;
+const PAUSE = new Int16Array(1.5 * RATE); // more than it takes to end a turn
 
-function turn(role, id, ...content) {
-  const element = make("div", { className: `turn ${role}` }, ...(content.length ? content : [make("p")]));
-  $("#turns .hint")?.remove();
-  $("#turns").append(element);
-  turns.set(id, element);
-  return element;
+const form = $("#compose");
+const field = form.elements.text;
+const listening = () => microphone.value.button === $("#microphone");
+const scrollToEnd = follow($("#log"), $("#turns"));
+const conversation = new Conversation($("#turns"), failed, lost);
+
+/** A message that was not taken goes back to the composer. */
+function failed(error, turn) {
+  if (turn instanceof Typed) fill(field, [turn.text, field.value].filter(Boolean).join("\n"));
+  if (error.param?.endsWith("voice")) refreshVoices();
+  if (error.cause === SETTINGS && error.param === "instructions") report(settings, error);
+  else if (turn instanceof Picture && error instanceof Problem) report(form, new Problem({ message: `“${turn.name}” was left out. ${inWords(error)}` }));
+  else report(form, error);
 }
 
-const send = (type, fields) => socket.send(JSON.stringify({ type, ...fields }));
-
-function configure() {
-  const output = { voice: settings.voice.value, speed: Number(settings.speed.value) };
-  send("session.update", { session: { instructions: settings.instructions.value, audio: { input: { transcription: {} }, output } } });
+function lost() {
+  if (!listening()) return;
+  stopListening();
+  report(form, new Unreachable());
 }
 
-function interrupt() {
-  const left = player.stop();
-  if (!reply || !(left || responding)) return;
-  const heard = Math.max(0, Math.round(1000 * (reply.clock.seconds - left)));
-  send("conversation.item.truncate", { item_id: reply.id, content_index: 0, audio_end_ms: heard });
-  reply.note.append(reply.note.textContent ? " · interrupted" : "interrupted");
-  reply = null;
+function dataUrl(file) {
+  return new Promise((resolve, reject) => {
+    const reader = new FileReader();
+    reader.onload = () => resolve(reader.result);
+    reader.onerror = () => reject(new Problem({ message: `“${file.name}” could not be read.` }));
+    reader.readAsDataURL(file);
+  });
 }
 
-function write({ item_id, delta }) {
-  if (item_id !== reply?.id) return;
-  reply.clock.text();
-  reply.words.append(delta);
-}
-
-const handlers = {
-  "input_audio_buffer.speech_started"({ item_id }) {
-    interrupt();
-    turn("user", item_id);
-  },
-  "input_audio_buffer.speech_stopped": () => (clock = new Clock()),
-  "conversation.item.input_audio_transcription.completed"({ item_id, transcript }) {
-    if (transcript) turns.get(item_id).firstChild.append(transcript);
-    else turns.get(item_id).remove();
-  },
-  "response.created": () => (responding = true),
-  "response.output_item.added"({ item }) {
-    reply = { id: item.id, clock, words: make("p"), wave: make("div", { className: "wave" }), note: make("small") };
-    turn("assistant", item.id, reply.words, reply.wave, reply.note);
-  },
-  "response.output_text.delta": write,
-  "response.output_audio_transcript.delta": write,
-  "response.output_audio.delta"({ item_id, delta }) {
-    if (item_id !== reply?.id) return;
-    const samples = decode(delta);
-    player.play(samples);
-    reply.clock.audio(samples.length / RATE);
-    reply.note.textContent = `first audio after ${reply.clock.firstAudio} ms`;
-    for (let at = 0; at < samples.length && reply.wave.children.length < 120; at += BAR) {
-      reply.wave.append(bar(level(samples.subarray(at, at + BAR))));
-    }
-  },
-  "response.done"({ response }) {
-    responding = false;
-    if (response.status === "failed") complain(response.status_details.error.message);
-  },
-  error: ({ error }) => error.code === "response_cancel_not_active" || complain(error.message),
+// It never waits, so a second click finds the field empty.
+form.onsubmit = (event) => {
+  event.preventDefault();
+  const text = field.value.trim();
+  fill(field, "");
+  if (!text) return;
+  clear(form);
+  hush();
+  const turn = new Typed(text);
+  conversation.add(turn);
+  conversation.ask(turn);
+  scrollToEnd();
 };
 
-async function connect() {
-  player.wake();
-  if (socket?.readyState === WebSocket.OPEN) return;
-  const protocols = ["realtime", ...(key() ? [`openai-insecure-api-key.${encodeURIComponent(key())}`] : [])];
-  socket = new WebSocket(new URL("v1/realtime", location.href.replace(/^http/, "ws")), protocols);
-  socket.onmessage = ({ data }) => {
-    const event = JSON.parse(data);
-    if (!handlers[event.type]) return;
-    handlers[event.type](event);
-    $("#turns").scrollTop = $("#turns").scrollHeight;
+field.onkeydown = (event) => {
+  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
+  event.preventDefault();
+  form.requestSubmit();
+};
+
+// The session is set up while the question is still being typed.
+field.onbeforeinput = () => void (connection.value === "ready" && conversation.connect());
+
+$("#attach").onchange = guarded(form, async ({ target }) => {
+  const files = [...target.files];
+  target.value = ""; // or the same file could not be chosen again
+  for (const file of files) conversation.add(new Picture(file.name, await dataUrl(file)));
+  scrollToEnd();
+});
+
+microphoneButton($("#microphone"), RATE, () => {
+  const socket = conversation.connect();
+  wake();
+  return {
+    heard: (samples) => socket.append(samples),
+    ended() {
+      socket.append(PAUSE); // only the server knows whether a question was under way, and this ends one that was
+      socket.send("input_audio_buffer.clear");
+    },
   };
-  await new Promise((resolve, reject) => {
-    socket.onopen = resolve;
-    socket.onerror = () => reject(new Error("The server could not be reached."));
-  });
-  socket.onclose = () => {
-    mute();
-    reply = responding = null;
-    complain("The connection closed. Your next message starts a new conversation.");
-  };
-  configure();
-}
-
-function mute() {
-  stopListening?.();
-  stopListening = null;
-  $("#microphone").setAttribute("aria-pressed", false);
-}
-
-const add = (part) => send("conversation.item.create", { item: { type: "message", role: "user", content: [part] } });
-
-$("#microphone").onclick = guarded(async () => {
-  if (stopListening) return mute();
-  await connect();
-  stopListening = await capture((samples) => {
-    $("#microphone").style.setProperty("--level", level(samples));
-    send("input_audio_buffer.append", { audio: encode(samples) });
-  });
-  $("#microphone").setAttribute("aria-pressed", true);
 });
 
-$("#compose").onsubmit = guarded(async ({ target }) => {
-  const text = target.elements.text.value;
-  await connect();
-  interrupt();
-  if (responding) send("response.cancel");
-  target.reset();
-  turn("user", null, make("p", {}, text));
-  clock = new Clock();
-  add({ type: "input_text", text });
-  send("response.create");
-});
+$("#restart").onclick = async () => {
+  if (!(await confirmed("Start a new conversation? This one will be cleared.", "Start again"))) return;
+  stopListening();
+  conversation.clear();
+  clear(form);
+  field.focus();
+};
 
-$("#attach").onchange = guarded(async ({ target }) => {
-  const reader = new FileReader();
-  await new Promise((resolve) => Object.assign(reader, { onload: resolve }).readAsDataURL(target.files[0]));
-  await connect();
-  turn("user", null, make("img", { src: reader.result, alt: target.files[0].name }));
-  add({ type: "input_image", image_url: reader.result });
+$(".stop", form).onclick = hush;
+player.watch((holder) => offer($(".stop", form), holder?.view === "talk"));
+microphone.watch(({ phase }) => (field.placeholder = listening() && phase === "on" ? "Listening…" : "Ask anything"));
+models.watch(() => {
+  if (listening()) stopListening();
+  conversation.disconnect(); // its session knows only the old ones
 });
-
-$("#settings").onchange = () => socket?.readyState === WebSocket.OPEN && configure();
