@@ -12,7 +12,7 @@ spec:
   containers:
     - name: kserve-container
       image: omnitriton:0.1.0
-      args: [omnitriton, serve, /mnt/models, --host, 0.0.0.0]
+      args: [omnitriton, serve, /mnt/models, --host, 0.0.0.0, --served-model-name, "{{.Name}}"]
       ports:
         - {containerPort: 8080, protocol: TCP}
       startupProbe:

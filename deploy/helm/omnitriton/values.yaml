@@ -30,6 +30,8 @@ server:
   env: []
   # The default needs a spare GPU during an upgrade. With none, swap the two numbers.
   rollingUpdate: {maxSurge: 1, maxUnavailable: 0}
+  # Such as nvidia, where that is not the nodes' default container runtime.
+  runtimeClassName: ""
   nodeSelector: {}
   tolerations: []
 
@@ -44,6 +46,8 @@ gateway:
   replicas: 2
   serviceType: ClusterIP
   allowedMediaDomains: []
+  # Web pages that may call it, such as https://app.example.com.
+  allowedOrigins: []
   maxBodyMb: 128
   resources:
     requests: {cpu: 1, memory: 1Gi}

@@ -29,6 +29,9 @@ spec:
             {{- range $gateway.allowedMediaDomains }}
             - {{ print "--allowed-media-domain=" . | quote }}
             {{- end }}
+            {{- range $gateway.allowedOrigins }}
+            - {{ print "--allowed-origin=" . | quote }}
+            {{- end }}
           env:
             # The image asks for every GPU of its node.
             - {name: NVIDIA_VISIBLE_DEVICES, value: void}
@@ -53,7 +56,7 @@ metadata:
   labels: {{- $labels | nindent 4 }}
 spec:
   type: {{ $gateway.serviceType }}
-  # A video job lives in the gateway that took it.
+  # A video job or a stored response lives in the gateway that took it.
   sessionAffinity: ClientIP
   selector: {{- $labels | nindent 4 }}
   ports:

@@ -29,6 +29,9 @@ spec:
         checksum/deploy: {{ toYaml .Values.deploy | sha256sum | quote }}
     spec:
       {{- include "omnitriton.pod" . | nindent 6 }}
+      {{- with $server.runtimeClassName }}
+      runtimeClassName: {{ quote . }}
+      {{- end }}
       nodeSelector: {{ toJson $server.nodeSelector }}
       tolerations: {{ toJson $server.tolerations }}
       containers:
