@@ -1,28 +1,39 @@
-# The bundled Triton needs Python 3.10 to 3.12.
-PYTHON ?= $(shell for name in python3 python3.12 python3.11 python3.10; do \
-	$$name -c 'import sys; sys.exit(not (3, 10) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$name && break; done)
+# diffusers needs Python 3.11, and the bundled Triton at most 3.12.
+PYTHON ?= $(shell for name in python3 python3.12 python3.11; do \
+	$$name -c 'import sys; sys.exit(not (3, 11) <= sys.version_info < (3, 13))' 2>/dev/null && echo $$name && break; done)
+PYTHON312 ?= python3.12
 BIN := .venv/bin
+UV := $(BIN)/uv --quiet
+INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps
+LOCK := $(UV) pip compile --python-version 3.11 --python-platform x86_64-manylinux_2_35 --no-annotate \
+	--custom-compile-command 'make lock'
 URL ?= localhost:8001
 MODELS ?= chat speech
 
-.PHONY: install demo test test-slow test-agents test-open-webui test-browser test-deploy test-install soak lint perf bench bench-whisper bench-transcripts
+.PHONY: install lock demo test test-slow test-newest test-agents test-open-webui test-browser test-deploy test-install soak lint perf bench bench-whisper bench-transcripts
 
 install: .venv/installed
 
-.venv/installed: pyproject.toml
-	@test -n "$(PYTHON)" || { echo "Python 3.10, 3.11 or 3.12 is needed: set PYTHON to one" >&2; exit 1; }
+.venv/installed: pyproject.toml requirements/dev.lock
+	@test -n "$(PYTHON)" || { echo "Python 3.11 or 3.12 is needed: set PYTHON to one" >&2; exit 1; }
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable '.[all,dev]'
+	$(BIN)/pip install --quiet "$$(grep -o '^uv==[^ ]*' requirements/dev.lock)"
+	$(INSTALL) --requirements requirements/dev.lock
+	$(INSTALL) --no-build-isolation --editable .
 	touch $@
+
+# After a change to the dependencies. Versions stay as they are, unless OPTIONS=--upgrade.
+lock: | .venv/installed
+	$(LOCK) $(OPTIONS) pyproject.toml --extra all --extra dev --output-file requirements/dev.lock
+	$(LOCK) $(OPTIONS) requirements/qwen-tts.in --output-file requirements/qwen-tts.lock
 
 $(BIN)/perf_analyzer: | .venv/installed
 	$(BIN)/python -m tools.perf_analyzer.install
 
 # The makers' Qwen3-TTS package, which the tests compare with. It needs an older transformers, so it is kept apart.
-.venv/qwen-tts/installed: | .venv/installed
-	$(BIN)/pip install --quiet --target $(@D) --upgrade librosa requests 'numpy<2'
-	$(BIN)/pip install --quiet --target $(@D) --upgrade --no-deps \
-		qwen-tts==0.1.1 transformers==4.57.3 'huggingface_hub<1' 'tokenizers==0.22.*' einops
+.venv/qwen-tts/installed: requirements/qwen-tts.lock | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL) --target $(@D) --requirements $< qwen-tts==0.1.1
 	touch $@
 
 demo: install
@@ -33,6 +44,15 @@ test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 
 test-slow: install .venv/qwen-tts/installed
 	$(BIN)/pytest -q -m slow
+
+# What pip gives a user of Python 3.12 today, without the lock. It takes another 7 GB.
+NEWEST := .venv/newest
+test-newest: install .venv/qwen-tts/installed
+	$(PYTHON312) -m venv --clear $(NEWEST)
+	$(NEWEST)/bin/pip install --quiet --editable '.[all,dev]'
+	$(UV) pip install --python $(NEWEST)/bin/python --no-deps --target $(NEWEST)/qwen-tts \
+		--requirements requirements/qwen-tts.lock qwen-tts==0.1.1
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -q -n 2 --dist loadgroup tests/media tests/gateway
 
 # The agent frameworks pin their own packages, so they are kept apart.
 .venv/agents/installed: Makefile | .venv/installed
