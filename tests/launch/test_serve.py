@@ -1,4 +1,4 @@
-"""One `omnitriton serve` with split stages and tight limits, from its start to its SIGTERM. The order matters."""
+"""One `omnitriton serve` with split stages, tight limits and traces, from start to SIGTERM. The order matters."""
 
 import json
 import queue
@@ -7,13 +7,17 @@ import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
+import httpx
 import numpy as np
 import pytest
+import tritonclient.grpc
+import tritonclient.http
 
 from omnitriton.client import Client, OmnitritonError
 from omnitriton.protocol.topology import STAGES
 from tests.support import files
 from tests.support.chains import chat, local_chain, speech
+from tests.support.collector import Parent, attributes, over_http
 from tests.support.launches import launched, memory_capped, metric
 from tests.support.reference import assert_same_audio, greedy
 from tests.support.servers import infer, wait_for
@@ -39,13 +43,20 @@ SHORT = greedy(8, 6)
 PICTURE = files.picture(files.pixels(0))
 BRIEF = {"modalities": ["text"], "max_tokens": 1}
 ENDLESS = {"max_tokens": 4000, "ignore_eos": True, "talker": {"ignore_eos": True}}
+ROUTE = "POST /v1/chat/completions"
 
 
 @pytest.fixture(scope="module")
-def serve(tiny, tmp_path_factory):
+def collector():
+    with over_http() as running:
+        yield running
+
+
+@pytest.fixture(scope="module")
+def serve(tiny, tmp_path_factory, collector):
     (folder := tmp_path_factory.mktemp("serve")).joinpath("deploy.yaml").write_text(DEPLOY)
     flags = ["--deploy-config", "deploy.yaml", "--tensor-parallel-size", 2, "--enable-expert-parallel"]
-    with launched(folder, tiny, *flags, OMNITRITON_MODEL="beaten") as launch:
+    with launched(folder, tiny, *flags, OMNITRITON_MODEL="beaten", **collector.environment) as launch:
         yield launch
 
 
@@ -157,17 +168,73 @@ def test_tritons_port_has_the_metrics(serve):
     wait_for(lambda: metric(serve, "running_streams") == 0)
 
 
-@pytest.mark.slow
-def test_a_dead_rank_fails_its_streams_and_health_and_the_server_comes_back(serve):
+def spoken_chat(serve, parent, **more):
+    body = {"messages": [{"role": "user", "content": "a secret plan"}], "modalities": ["text", "audio"], "stream": True}
+    body |= {"audio": {"format": "pcm16"}, "sampling_parameters": SHORT} | more
+    return httpx.stream("POST", f"{serve.gateway}/v1/chat/completions", json=body, headers=parent.headers, timeout=120)
+
+
+def test_a_trace_goes_from_the_callers_span_through_the_gateway_the_front_and_every_stage(serve, collector):
+    unsampled = Parent(sampled=False)
+    parent = Parent()
+    for each in (unsampled, parent):
+        with spoken_chat(serve, each) as response:
+            assert response.read().endswith(b"[DONE]\n\n")
+    spans = collector.trace(parent, ROUTE, "chat", *STAGES)
+    gateway = spans[ROUTE]
+    front = spans["chat"]
+    assert (gateway.parent_span_id, front.parent_span_id) == (parent.span_id, gateway.span_id)
+    for stage in map(spans.get, STAGES):
+        assert stage.parent_span_id == front.span_id
+        assert front.start_time_unix_nano < stage.start_time_unix_nano < stage.end_time_unix_nano
+        assert stage.end_time_unix_nano < front.end_time_unix_nano
+    made = {event.name: event.time_unix_nano for event in spans["code2wav"].events}
+    sent = {event.name: event.time_unix_nano for event in front.events}
+    assert made["first Audio"] < sent["first audio"]
+    assert attributes(front)["omnitriton.request_id"].startswith(response.headers["x-request-id"])
+    assert attributes(spans["thinker"])["gen_ai.usage.output_tokens"] == 8
+    assert attributes(gateway)["http.response.status_code"] == 200
+    assert not collector.of(unsampled)
+    assert "secret" not in str(collector.spans)
+
+
+def test_spans_say_who_refused_and_that_a_caller_left(serve, collector):
+    def reasons(parent, *names):
+        spans = collector.trace(parent, ROUTE, *names)
+        assert not any(span.status.code for span in spans.values())
+        return [attributes(spans[name])["omnitriton.reason"] for name in names]
+
+    with spoken_chat(serve, parent := Parent(), messages=[{"role": "user", "content": "a" * 501}]):
+        assert reasons(parent, "chat") == ["refused"]
+    with spoken_chat(serve, parent := Parent(), audio={"format": "pcm16", "voice": "nobody"}):
+        assert reasons(parent, "chat", "encoder") == ["refused"] * 2
+    with spoken_chat(serve, parent := Parent(), sampling_parameters=ENDLESS) as response:
+        next(line for line in response.iter_lines() if '"data":' in line)
+    assert reasons(parent, "chat", *STAGES) == ["cancelled", "stop", "cancelled", "cancelled", "cancelled"]
+
+
+@pytest.mark.parametrize("protocol", [tritonclient.grpc, tritonclient.http])
+@pytest.mark.parametrize("carrier", ["headers", "parameters"])
+def test_a_triton_client_gives_its_span_as_a_header_or_a_parameter(serve, collector, protocol, carrier):
+    parent = Parent()
+    infer(serve, "chat_unary", protocol, {carrier: parent.headers}, text_input="hi", sampling_parameters=BRIEF)
+    assert collector.trace(parent, "chat_unary", "encoder", "thinker")["chat_unary"].parent_span_id == parent.span_id
+
+
+@pytest.mark.parametrize("victim", ["stage", pytest.param("rank", marks=pytest.mark.slow)])
+def test_a_death_fails_its_streams_their_spans_and_health_and_the_server_comes_back(serve, collector, victim):
+    restarts = serve.log.read_text().count("Restarting in")
     before = serve.client.chat("hi", **SHORT).result()
     chunks = iter(serve.client.chat("go on", **ENDLESS))
     next(chunk for chunk in chunks if len(chunk.audio))
-    [rank] = serve.models()["talker"].children()
-    rank.kill()
-    print(f"health failed {serve.wait_for_health(503):.1f} s after the rank was killed")
+    collector.spans.clear()
+    talker = serve.models()["talker"]
+    (talker if victim == "stage" else talker.children()[0]).kill()
+    print(f"health failed {serve.wait_for_health(503):.1f} s after the {victim} was killed")
     with pytest.raises(OmnitritonError, match="talker"):
         list(chunks)
-    wait_for(lambda: "Restarting in 1 s" in serve.log.read_text())
+    wait_for(lambda: any(span.name == "chat" and "talker" in span.status.message for span in collector.spans))
+    wait_for(lambda: serve.log.read_text().count("Restarting in") == restarts + 1)
     serve.wait_for_health(200)
     with Client(serve.url) as client:
         assert_same_audio(client.chat("hi", **SHORT).result().audio, before.audio, steps=1)

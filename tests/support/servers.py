@@ -70,13 +70,13 @@ class Running:
         return trace
 
 
-def infer(server, model, protocol=tritonclient.grpc, **inputs):
+def infer(server, model, protocol=tritonclient.grpc, options=None, **inputs):
     tensors = []
     for name, value in inputs.items():
         data = value if isinstance(value, bytes) else (value if isinstance(value, str) else json.dumps(value)).encode()
         tensors.append(protocol.InferInput(name, [1], "BYTES").set_data_from_numpy(np.array([data], object)))
     with protocol.InferenceServerClient(server.url if protocol is tritonclient.grpc else server.http) as client:
-        return client.infer(model, tensors, request_id="the same for all")
+        return client.infer(model, tensors, request_id="the same for all", **options or {})
 
 
 def system_prompt_tokens(server):

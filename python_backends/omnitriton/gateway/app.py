@@ -25,6 +25,7 @@ from omnitriton.gateway.responses.memory import Memory
 from omnitriton.gateway.routes import chat, images, speech, speech_stream, transcription, videos, voices
 from omnitriton.gateway.triton_client import TritonClient
 from omnitriton.media import vad
+from omnitriton.protocol.tracing import open_tracer
 
 MAX_BODY_BYTES = 128 * 2**20
 CAPABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages", "transcriber", "drawing")
@@ -61,6 +62,7 @@ def create_app(
     app.state.started = int(time.time())
     app.state.triton = triton
     app.state.metrics = metrics
+    app.state.tracer = open_tracer()
     app.state.max_body_bytes = max_body_bytes
     app.state.fetcher = partial(Fetcher, allowed_media_domains, max_body_bytes)
     app.state.transcripts = {}
@@ -87,6 +89,7 @@ async def _running(app: FastAPI) -> AsyncIterator[None]:
             load()
     async with app.state.triton.balancer.connected():
         yield
+    app.state.tracer.close()
 
 
 @router.get("/")

@@ -1,4 +1,4 @@
-"""What every request passes first: its id, the key or origin, readiness, the body's limit, the watch for a hang-up."""
+"""What every request passes first: its id and span, the key or origin, readiness, the body's limit, a hang-up."""
 
 import asyncio
 import hmac
@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from omnitriton.gateway import origins
 from omnitriton.gateway.errors import ApiError
 from omnitriton.gateway.serialization import IGNORED, new_id
+from omnitriton.protocol.spans import NO_SPAN, Span, trace_context
 from omnitriton.sdk import wire
 
 REQUEST_ID = re.compile(r"[\w.:-]{1,128}", re.ASCII)  # it goes into a header and into logs
@@ -42,6 +43,8 @@ class Middleware:
         given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else new_id("req_")
         wire.REQUEST_ID.set(request_id)
+        span = _start_span(scope, headers)
+        wire.TRACE.set(span.context)
         ignored: set[str] = set()
         IGNORED.set(ignored)
 
@@ -66,7 +69,10 @@ class Middleware:
             status = 500
             raise
         finally:
-            scope["app"].state.metrics.responses.labels(getattr(scope.get("route"), "path", ""), status).inc()
+            route = getattr(scope.get("route"), "path", "")
+            scope["app"].state.metrics.responses.labels(route, status).inc()
+            if span.sampled:
+                _end_span(span, scope.get("method", "GET"), route, status, request_id)
 
     def _admit(self, scope: Scope, headers: Headers) -> None:
         if not self._has_key(scope, headers) and self._key and not UNGUARDED.fullmatch(scope["path"]):
@@ -132,3 +138,21 @@ class Middleware:
                 raise
         finally:
             watcher.cancel()
+
+
+def _start_span(scope: Scope, headers: Headers) -> Span:
+    """Health checks, scrapes and the playground's files would crowd out the requests."""
+    tracer = scope["app"].state.tracer
+    if not tracer.enabled or not scope["path"].startswith("/v1/"):
+        return NO_SPAN
+    return tracer.start("gateway", trace_context(headers), "SERVER")
+
+
+def _end_span(span: Span, method: str, route: str, status: int, request_id: str) -> None:
+    """The path itself is left out: it may hold a voice's name."""
+    span.rename(f"{method} {route}".strip())
+    span.annotate({"http.request.method": method, "http.route": route, "http.response.status_code": status})
+    span.annotate({"omnitriton.request_id": request_id})
+    if status >= 500:
+        span.fail(f"HTTP {status}")
+    span.end()

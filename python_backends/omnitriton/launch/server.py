@@ -21,6 +21,8 @@ from omnitriton.launch import repository, triton
 from omnitriton.launch.scratch import temporary_repository
 from omnitriton.protocol import settings
 from omnitriton.protocol.errors import UNANSWERED, SetupError
+from omnitriton.protocol.spans import TRACE_HEADERS
+from omnitriton.protocol.tracing import tracing_enabled
 from omnitriton.sdk import SAMPLE_RATE, Client, OmnitritonError
 
 logger = logging.getLogger(__name__)
@@ -124,6 +126,8 @@ def run_triton(
     for offset, kind in enumerate(("http", "grpc", "metrics")):
         listen(host, port + offset).close()
         flags += [f"--{kind}-port={port + offset}", f"--{kind}-address={address if kind == 'grpc' else host}"]
+    if tracing_enabled():  # so that a client's own instrumentation is enough
+        flags += [f"--{kind}-header-forward-pattern=^({'|'.join(TRACE_HEADERS)})$" for kind in ("http", "grpc")]
     region = f"omnitriton_{os.getpid()}_{port}_"
     flags += [f"--exit-timeout-secs={EXIT_TIMEOUT}", f"--backend-config=python,shm-region-prefix-name={region}"]
     arguments, environment = triton.command([*flags, "--log-info=false", "--model-load-thread-count=16"])

@@ -10,6 +10,7 @@ from msgspec import Struct
 
 from omnitriton.protocol.parameters import Detail, DiffusionParameters, Parameters, Speed, TranscriptionParameters
 from omnitriton.protocol.settings import Limits
+from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.timing import Timing
 from omnitriton.protocol.topology import FRAME_SECONDS, SAMPLE_RATE
 from omnitriton.protocol.transcripts import Segment
@@ -295,6 +296,7 @@ class Message(Struct, frozen=True, array_like=True):
     stream: str
     payload: bytes
     more: bool = False
+    trace: TraceContext | None = None  # with an opening, if the request is traced: its front's span
 
 
 class Capabilities(Struct, frozen=True):

@@ -16,6 +16,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
+from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.transcripts import Segment
 from omnitriton.sdk.results import Chunk, OmnitritonError, Unreachable
 
@@ -35,6 +36,7 @@ File = bytes | str | os.PathLike[str]  # its content, or its path
 Files = File | Sequence[File]
 
 REQUEST_ID = ContextVar("request_id", default="")  # the gateway sets it for all that one of its requests sends
+TRACE: ContextVar[TraceContext | None] = ContextVar("trace", default=None)  # likewise
 
 
 def read(file: File | None) -> bytes | None:
@@ -57,6 +59,8 @@ def to_json(value: Any) -> bytes:
 def request(model: str, inputs: Mapping[str, Any]) -> Any:
     """Each input is text, bytes, a list of either, or None to leave it out."""
     message = service_pb2.ModelInferRequest(model_name=model, id=REQUEST_ID.get())
+    for name, value in (TRACE.get() or {}).items():
+        message.parameters[name].string_param = value
     message.raw_input_contents.extend(b"".join(pieces) for pieces in _declare(message, inputs))
     return message
 

@@ -24,8 +24,10 @@ from omnitriton.protocol.draining import DrainWatcher
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Abort, Audio, Body, Failed, Missing, Open, Progress, Text, Upload
 from omnitriton.protocol.shared_memory import allow_many_files
+from omnitriton.protocol.spans import NO_SPAN, Span
 from omnitriton.protocol.timing import Timing
 from omnitriton.protocol.topology import Chain, replica_name
+from omnitriton.protocol.tracing import open_tracer
 
 logger = logging.getLogger(__name__)
 
@@ -47,11 +49,22 @@ class Caller(NamedTuple):
     sender: Any
     stream: str  # its name in every stage and log: the client's request id, which need not be unique, and our own
     timing: Timing
+    span: Span = NO_SPAN
 
     @classmethod
     def of(cls, request: Any) -> "Caller":
         stream = f"{UNSAFE.sub('_', request.request_id()[:128])}#{secrets.token_hex(8)}"
         return cls(request.get_response_sender(), stream, Timing(time.monotonic()))
+
+    def end_span(self, reason: str) -> None:
+        timing = self.timing
+        for name, seconds in (("first text", timing.first_text), ("first audio", timing.first_audio)):
+            if seconds is not None:
+                self.span.event(name, timing.start + seconds)
+        self.span.annotate({"omnitriton.request_id": self.stream, "omnitriton.reason": reason})
+        if timing.audio:
+            self.span.annotate({"omnitriton.audio_seconds": timing.audio, "omnitriton.playback_gap": timing.gap})
+        self.span.end()
 
 
 class Route(NamedTuple):
@@ -98,6 +111,7 @@ class Front:
             for chain in self.chains
         }
         self._metrics = MetricsClient(self._prefix, self._model, lambda: bool(self._calls))
+        self._tracer = open_tracer()
         self._running = True
         self._replier = triton_utils.spawn("reply", self._reply)
 
@@ -113,6 +127,7 @@ class Front:
 
     def receive(self, request: Any, caller: Caller, inputs: parsing.Inputs) -> bool:
         """False if it has been refused already."""
+        caller = self._traced(caller, inputs)
         try:
             inputs.check_size()
             route = self.route(inputs)
@@ -131,6 +146,12 @@ class Front:
         self._drain.stop()
         for chain_client in self._every_chain_client():
             chain_client.stop()
+        self._tracer.close()
+
+    def _traced(self, caller: Caller, inputs: parsing.Inputs) -> Caller:
+        if not self._tracer.enabled:
+            return caller
+        return caller._replace(span=self._tracer.start(self._model, inputs.trace_context(), "SERVER"))
 
     def _every_chain_client(self) -> list[ChainClient]:
         return [chain_client for chain_clients in self._chain_clients.values() for chain_client in chain_clients]
@@ -171,10 +192,10 @@ class Front:
             return
         chain_client = min(self._chain_clients[route.chain], key=ChainClient.load)
         self._calls[caller.stream] = self._call_type(
-            caller.sender, chain_client, self._outputs, caller.timing, route.files
+            caller.sender, chain_client, self._outputs, caller.timing, caller.span, route.files
         )
         self._waiting.add(caller.stream)
-        chain_client.open(caller.stream, route.opening)
+        chain_client.open(caller.stream, route.opening, caller.span.context if caller.span.sampled else None)
 
     def _refuse_if_busy(self, caller: Caller) -> bool:
         if busy := self._why_busy():
@@ -198,6 +219,8 @@ class Front:
             return
         if isinstance(body, Failed):
             reason, code = ("refused", "INVALID_ARG") if body.callers_fault else ("error", "INTERNAL")
+            if not body.callers_fault:
+                call.span.fail(body.message)
             return self._end(stream, reason, triton_utils.error_response(body.message, code))
         if isinstance(body, Missing) and call.files:
             try:
@@ -237,12 +260,14 @@ class Front:
             call.chain_client.forget(stream)
         else:  # the client forgets the stream when the abort comes back through the chain
             call.chain_client.send(stream, Abort())
-        self._answer(Caller(call.sender, stream, call.timing), reason, response)
+        self._answer(Caller(call.sender, stream, call.timing, call.span), reason, response)
 
     def _answer(self, caller: Caller, reason: str, response: Any) -> None:
         """Every request's last response leaves here."""
         caller.sender.send(response, triton_utils.FINAL)
         caller.timing.seconds = time.monotonic() - caller.timing.start
         self._metrics.add(reason, caller.timing)
+        if caller.span.sampled:
+            caller.end_span(reason)
         level = logging.WARNING if reason == "error" else logging.INFO
         logger.log(level, "request %s ended with %s after %.3f s", caller.stream, reason, caller.timing.seconds)

@@ -12,6 +12,7 @@ from omnitriton.backends.fronts.sent_files import RequestFiles
 from omnitriton.backends.transport import triton_utils
 from omnitriton.backends.transport.chain_client import ChainClient
 from omnitriton.protocol.messages import Audio, Body, Done, Files, Progress, RecordingInfo, Text, TimedText, ToolCalls
+from omnitriton.protocol.spans import Span
 from omnitriton.protocol.timing import Timing
 from omnitriton.protocol.topology import SAMPLE_RATE
 
@@ -21,8 +22,8 @@ Chunk = Text | Audio | TimedText
 
 
 class StreamingCall:
-    """Owns one admitted request's sender, timing and files, and sends each chunk as it comes. Only the front's reply
-    thread uses it.
+    """Owns one admitted request's sender, timing, span and files, and sends each chunk as it comes. Only the front's
+    reply thread uses it.
     """
 
     def __init__(
@@ -31,11 +32,13 @@ class StreamingCall:
         chain_client: ChainClient,
         outputs: tuple[str, ...],
         timing: Timing,
+        span: Span,
         files: RequestFiles | None,
     ) -> None:
         self.sender = sender
         self.chain_client = chain_client
         self.timing = timing
+        self.span = span
         self.files = files
         self._outputs = outputs
         self._done: dict[str, Done] = {}

@@ -23,6 +23,7 @@ from omnitriton.protocol.messages import (
 )
 from omnitriton.protocol.parameters import DiffusionParameters, Parameters, Sampling, TranscriptionParameters
 from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.spans import TRACE_HEADERS, TraceContext, trace_context
 
 LONGEST_DESCRIPTION = 32_000  # characters
 LENGTH_KEYS = ("max_tokens", "min_tokens", "ignore_eos")
@@ -81,6 +82,13 @@ class Inputs:
         limits.check_files(len(values), self.settings)
         return [attach(kind, value, f"{name}[{at}]" if len(values) > 1 else name) for at, value in enumerate(values)]
 
+    def trace_context(self) -> TraceContext:
+        """Parameters that cannot be read are refused later, with the rest of the request."""
+        try:
+            return trace_context(parse_json("parameters", self._request_parameters or "{}", dict[str, Any]))
+        except RequestError:
+            return {}
+
     def parameters(self, defaulted: Collection[str] = Parameters.__struct_fields__) -> Parameters:
         """The operator's defaults apply to the keys in `defaulted`."""
         defaults = {"trim_silence": self.settings.trim_silence}
@@ -113,7 +121,7 @@ def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_tritons(key: str) -> bool:
-    return key in ("stream", "binary_data_output") or key.startswith("triton_")
+    return key in ("stream", "binary_data_output", *TRACE_HEADERS) or key.startswith("triton_")
 
 
 def _check(parameters: Parameters) -> None:

@@ -19,6 +19,7 @@ from omnitriton.families import registry
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.messages import Envelope, Message, Report, decode_envelope
 from omnitriton.protocol.topology import replica_name
+from omnitriton.protocol.tracing import open_tracer
 from omnitriton.stages import faults
 from omnitriton.stages.side_threads import task_starts
 
@@ -48,11 +49,12 @@ class Stage:
         if family.capabilities.model and self._worker.counters().get("ranks", 1) != chosen.ranks:
             raise SetupError(f"the {self._name} of {family.capabilities.model} cannot be split: leave it on one device")
         self._voice_folder = str(chosen.voice_folder)
+        self._tracer = open_tracer()
         sys.setswitchinterval(0.001)  # envelopes must not wait out a large step's bookkeeping
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         self._outboxes = Outboxes(lambda owner, lost: self._loop.abandon(owner, lost))
-        self._loop: StageLoop = StageLoop(self._name, self._worker, self._outboxes.put)
+        self._loop: StageLoop = StageLoop(self._name, self._worker, self._outboxes.put, self._tracer)
         self._threads = [self._watched("engine", self._loop.run), self._watched("outbox", self._outboxes.run)]
 
     def execute(self, requests: list[Any]) -> None:
@@ -72,6 +74,7 @@ class Stage:
         self._outboxes.stop()
         for thread in self._threads:
             thread.join(5)
+        self._tracer.close()
 
     def _watched(self, name: str, run: Callable[[], None]) -> threading.Thread:
         def target() -> None:

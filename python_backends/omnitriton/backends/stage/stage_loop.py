@@ -11,8 +11,10 @@ from typing import NamedTuple
 
 import msgspec
 
+from omnitriton.backends.stage.stream_span import StreamSpan
 from omnitriton.backends.transport.envelopes import Assembler, pack
 from omnitriton.protocol.messages import Abort, Body, Failed, Message, Open
+from omnitriton.protocol.spans import NO_TRACER, TraceContext, Tracer
 from omnitriton.protocol.topology import FRONT, neighbours
 from omnitriton.stages.worker import Job, Port, Worker
 
@@ -25,12 +27,15 @@ class _Stream(NamedTuple):
     owner: str
     port: Port
     job: Job
+    span: StreamSpan | None
 
 
 class StageLoop:
     """Owns a stage's streams and their jobs. The engine thread runs it, and other threads only queue tasks."""
 
-    def __init__(self, stage: str, worker: Worker, emit: Callable[[str, list[Message]], None]) -> None:
+    def __init__(
+        self, stage: str, worker: Worker, emit: Callable[[str, list[Message]], None], tracer: Tracer = NO_TRACER
+    ) -> None:
         self.streams: dict[str, _Stream] = {}
         self.evicted: deque[str] = deque(maxlen=256)  # owners that lost streams or messages by staying away
         self.step_began: float | None = None  # while the engine thread is at work
@@ -38,6 +43,7 @@ class StageLoop:
         self._stage = stage
         self._worker = worker
         self._emit = emit
+        self._tracer = tracer
         self._assemblers: dict[str, Assembler] = {}
         self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._running = True
@@ -95,9 +101,9 @@ class StageLoop:
                 self._send(owner, message.stream, FRONT, Failed(f"the {self._stage} got a malformed message: {error}"))
             else:
                 if body is not None:
-                    self._dispatch(owner, message.stream, body)
+                    self._dispatch(owner, message.stream, body, message.trace)
 
-    def _dispatch(self, owner: str, key: str, body: Body) -> None:
+    def _dispatch(self, owner: str, key: str, body: Body, trace: TraceContext | None) -> None:
         stream = self.streams.get(key)
         if stream and stream.owner != owner:
             return
@@ -106,23 +112,27 @@ class StageLoop:
             self._send(owner, key, neighbours(self._stage)[1], body)
         elif isinstance(body, Open):
             if not stream:
-                self._open(owner, key, body)
+                self._open(owner, key, body, trace)
         elif stream and not stream.port.closed:
             with stream.port.guard():
                 stream.job.feed(body)
 
-    def _open(self, owner: str, key: str, opening: Open) -> None:
+    def _open(self, owner: str, key: str, opening: Open, trace: TraceContext | None) -> None:
         logger.info("request %s opened", key)
         self._used = True
-        port = Port(self._stage, partial(self._send, owner, key), self._tasks.put, partial(self._release, key), key)
+        span = StreamSpan(self._tracer, self._stage, trace) if trace else None
+        send = partial(self._send, owner, key, span=span)
+        port = Port(self._stage, send, self._tasks.put, partial(self._release, key), key)
         with port.guard():
-            self.streams[key] = _Stream(owner, port, self._worker.open(port, opening))
+            self.streams[key] = _Stream(owner, port, self._worker.open(port, opening), span)
 
     def _release(self, key: str) -> None:
         """The one place where a stream's state goes, whether it finished, failed or was aborted."""
         if stream := self.streams.pop(key, None):
             logger.info("request %s left", key)
             stream.port.close()
+            if stream.span:
+                stream.span.end("cancelled")
             stream.job.release()
 
     def _evict(self, owner: str, lost_messages: bool) -> None:
@@ -133,5 +143,8 @@ class StageLoop:
         if keys or lost_messages:
             self.evicted.append(owner)
 
-    def _send(self, owner: str, key: str, to: str, body: Body) -> None:
-        self._emit(owner, pack(self._stage, to, key, body))
+    def _send(self, owner: str, key: str, to: str, body: Body, span: StreamSpan | None = None) -> None:
+        trace = span.parent if span and isinstance(body, Open) else None
+        if span:
+            span.notice(body)
+        self._emit(owner, pack(self._stage, to, key, body, trace))

@@ -9,6 +9,7 @@ from functools import partial
 from omnitriton.backends.transport import triton_utils
 from omnitriton.backends.transport.envelopes import HEARTBEAT, Assembler, Outbox, pack
 from omnitriton.protocol.messages import Abort, Body, Envelope, Failed, Message, Open
+from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.topology import FRONT, Chain
 
 HEARTBEAT_TIMEOUT = 10.0  # seconds without a heartbeat, after which a stage is taken to be dead
@@ -41,8 +42,8 @@ class ChainClient:
         """The least is the replica to use: one that works, then the emptiest, then the longest unused."""
         return time.monotonic() - self._broken_at < COOLDOWN, len(self._streams), self._opened_at
 
-    def open(self, stream: str, opening: Open) -> None:
-        messages = pack(FRONT, self.stages[0], stream, opening)
+    def open(self, stream: str, opening: Open, trace: TraceContext | None) -> None:
+        messages = pack(FRONT, self.stages[0], stream, opening, trace)
         with self._lock:
             if not self._streams:
                 self._heartbeats = dict.fromkeys(self.stages, time.monotonic())

@@ -3,16 +3,17 @@
 from collections import deque
 
 from omnitriton.protocol.messages import Body, Message, decode_body, encode
+from omnitriton.protocol.spans import TraceContext
 
 ENVELOPE_BYTES = 1 << 20  # a larger envelope holds up every stream that shares it
 SLICE_BYTES = 1 << 18
 HEARTBEAT = 0.5  # seconds that an envelope waits at a stage before it leaves empty
 
 
-def pack(source: str, to: str, stream: str, body: Body) -> list[Message]:
+def pack(source: str, to: str, stream: str, body: Body, trace: TraceContext | None = None) -> list[Message]:
     payload = encode(body)
     return [
-        Message(source, to, stream, payload[at : at + SLICE_BYTES], more=at + SLICE_BYTES < len(payload))
+        Message(source, to, stream, payload[at : at + SLICE_BYTES], at + SLICE_BYTES < len(payload), trace)
         for at in range(0, len(payload), SLICE_BYTES)
     ]
 
