@@ -1,5 +1,9 @@
-"""Every stage's death, and a stuck one, under `omnitriton serve`. Each costs a restart, so they are slow tests."""
+"""Every stage's death, and a stuck or frozen one, under `omnitriton serve`. Restarts make these slow tests."""
 
+import threading
+from contextlib import suppress
+
+import psutil
 import pytest
 
 from omnitriton.client import Client, OmnitritonError
@@ -23,10 +27,21 @@ def serve(tiny, tmp_path_factory):
     launch.assert_nothing_is_left()
 
 
+def freeze(process, seconds):
+    def wake():
+        with suppress(psutil.NoSuchProcess):
+            process.resume()
+
+    process.suspend()
+    threading.Timer(seconds, wake).start()
+
+
 FAULTS = {
     **{stage: (lambda models, stage=stage: models[stage].kill(), stage) for stage in STAGES},
     "front": (lambda models: models["chat"].kill(), "."),
     "triton": (lambda models: models["chat"].parent().kill(), "."),
+    "frozen stage": (lambda models: freeze(models["thinker"], 12), "thinker|code2wav|not available"),
+    "frozen front": (lambda models: freeze(models["chat"], 12), "."),
     "stuck": (lambda models: models["talker"].children()[0].suspend(), r"talker is stuck.*15 s \(step_timeout\)"),
 }
 
@@ -44,6 +59,8 @@ def test_a_fault_in_mid_stream_gives_errors_failed_health_a_restart_and_good_spe
         with pytest.raises(OmnitritonError, match=error):
             list(chunks)
     wait_for(lambda: serve.log.read_text().count("Restarting in") == restarts + 1)
+    if name == "frozen front":  # only its state shows this: `status` passes no front
+        assert "The process of chat was stopped" in serve.log.read_text()
     serve.wait_for_health(200)
     with Client(serve.url) as client:
         assert_same_audio(client.chat("hi", **greedy(6, 5)).result().audio, before.audio, steps=1)

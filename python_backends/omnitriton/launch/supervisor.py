@@ -22,6 +22,7 @@ POLL = 0.5  # seconds
 RESTART_GRACE = 10.0  # seconds that streams in the stages that still work get, before a restart
 FIRST_DELAY = 1.0  # seconds before a restart
 LONGEST_DELAY = 60.0  # a server that ran for longer than this starts afresh
+STUB_PATIENCE = 1.0  # seconds for which Triton lets a model's process be silent
 
 
 class Owner(Protocol):
@@ -117,6 +118,8 @@ class Supervisor:
                     return f"Triton has ended with status {status}"
                 if dead := [name for name, process in models.items() if not _alive(process)]:
                     return f"The process of {dead[0]} has died"
+                if frozen := [name for name, process in models.items() if _frozen(process)]:
+                    return f"The process of {frozen[0]} was stopped for over {STUB_PATIENCE:g} s"
                 error = _health_error(client)
                 if error and (not error.startswith(UNANSWERED) or time.monotonic() - answered > self._step_timeout):
                     return f"Unhealthy: {error}"
@@ -145,10 +148,22 @@ def _health_error(client: Client) -> str | None:
         return f"{UNANSWERED}: {error}"
 
 
-def _alive(process: psutil.Process) -> bool:
+def _state(process: psutil.Process) -> str:
     with suppress(psutil.NoSuchProcess):
-        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
-    return False
+        if process.is_running():
+            return process.status()
+    return psutil.STATUS_DEAD
+
+
+def _alive(process: psutil.Process) -> bool:
+    return _state(process) not in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
+
+
+def _frozen(process: psutil.Process) -> bool:
+    """Triton frees the requests that it queued for a silent process, which would read them when it woke. It may then
+    seem healthy for a while, until Triton aborts on the damage.
+    """
+    return not _wait(lambda: _state(process) != psutil.STATUS_STOPPED, STUB_PATIENCE)
 
 
 def _wait(condition: Callable[[], bool], seconds: float) -> bool:
