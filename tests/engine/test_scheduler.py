@@ -32,6 +32,21 @@ def test_a_long_prompt_goes_in_chunks_and_never_holds_up_a_running_sequence():
         assert step(scheduler) == [(playing, 3 + turn, 4 + turn), (long, 31 * turn, 31 * turn + 31)]
 
 
+def test_a_long_prompt_rests_between_chunks_only_while_a_sequence_is_decoding():
+    scheduler = Scheduler(40, 4, StepBudget(32, 16, 64, rest=2), reuse=False)
+    playing = sequence(3)
+    long = sequence(400)
+    scheduler.add(playing), step(scheduler), scheduler.add(long)
+    progress = []
+    for _ in range(7):
+        playing.rows.append((1,))
+        step(scheduler)
+        progress.append(long.computed)
+    assert progress == [16, 16, 16, 32, 32, 32, 48]
+    scheduler.remove(playing)
+    assert step(scheduler) == [(long, 48, 112)]
+
+
 def test_a_repeated_prompt_computes_only_its_last_page():
     scheduler = Scheduler(8, 4, StepBudget.fixed(100), reuse=True)
     first = sequence(48)

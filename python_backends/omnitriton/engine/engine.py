@@ -15,6 +15,8 @@ from omnitriton.kernels.operands import PAGE
 from omnitriton.loading.memory import FEWEST_POSITIONS, IDLE_STEP_TOKENS, STEP_TOKENS
 from omnitriton.protocol.settings import Settings
 
+CPU_REST = 4  # decoding steps that take about as long on a CPU as a long prompt's chunk. Smaller chunks waste time
+
 
 def step_budget(settings: Settings, model: Model, elastic: bool) -> StepBudget:
     """With `elastic`, long prompts get small steps beside streams that are playing, and large ones alone.
@@ -29,7 +31,8 @@ def step_budget(settings: Settings, model: Model, elastic: bool) -> StepBudget:
         largest = given
     usual = min(max(usual, 2 * settings.sequences), largest)  # decoding must leave room for prompts
     long = max(1, usual // 2) if elastic else usual
-    return StepBudget(usual, long, largest, max(model.decoder.attention_parity, FEWEST_POSITIONS))
+    rest = CPU_REST if elastic and not model.device.is_cuda else 0
+    return StepBudget(usual, long, largest, max(model.decoder.attention_parity, FEWEST_POSITIONS), rest)
 
 
 class Engine:

@@ -33,6 +33,7 @@ class StepBudget(NamedTuple):
     long: int  # of those, for the prompts that need more than one step
     idle: int  # while none is decoding
     doubling: float = math.inf  # the position at which a token costs twice as much
+    rest: int = 0  # decoding steps with no long prompt, after each step with one
 
     @classmethod
     def fixed(cls, tokens: int) -> "StepBudget":
@@ -90,6 +91,7 @@ class Scheduler:
         self._on_admit = on_admit
         self._arrivals = count()
         self._passed_over = 0  # steps since the oldest prompt was last worked on
+        self._resting = 0  # decoding steps until long prompts may join again
 
     def add(self, sequence: Sequence, urgent: bool = False) -> None:
         sequence.urgent = urgent
@@ -120,7 +122,9 @@ class Scheduler:
                 spans.append(Span(sequence, sequence.computed, len(sequence.rows)))
         if self.preemptions == preemptions:
             prefills += self._admissible(only_urgent=crowded and bool(spans or prefills))
-        return spans + self._divide(prefills, len(spans), slack) if prefills else spans
+        chunks = self._divide(prefills, len(spans), slack) if prefills else []
+        self._resting = max(self._resting - 1, 0)
+        return spans + chunks
 
     def _evict_idle(self) -> None:
         """Makes room for the next sequence that could run. An evicted one is computed again when its input comes."""
@@ -159,6 +163,8 @@ class Scheduler:
         usual = min(2 * budget.tokens, budget.idle) if slack is Slack.AMPLE else budget.tokens
         room: float = usual - decoding if decoding else budget.idle
         long_room: float = budget.long if shared else budget.idle
+        if decoding and self._resting:
+            long_room = 0
         trickle = budget.tokens / 4
         spans: list[Span] = []
         for sequence, work in sorted(prefills, key=lambda each: (not (overdue and each.sequence is oldest), each.rank)):
@@ -175,6 +181,8 @@ class Scheduler:
             spans.append(Span(sequence, sequence.computed, sequence.computed + tokens))
             room -= tokens * cost
             long_room -= tokens * cost * long
+            if long:
+                self._resting = budget.rest + 1  # this step counts
         self._passed_over = 0 if any(span.sequence is oldest for span in spans) else self._passed_over + 1
         return spans
 
