@@ -50,6 +50,9 @@ class LiveFront(SpeakingFront):
             opening = parsing.speech(inputs, live=True)
         except RequestError as error:
             self._answer(caller, "refused", triton_utils.refusal(error))
+        except Exception as error:  # on the reply thread, so Triton would not answer for us
+            self._answer(caller, "error", triton_utils.error_response(f"the front failed: {type(error).__name__}"))
+            raise
         else:
             self._sessions[key] = _Session(caller.stream, time.monotonic(), len(opening.text))
             self._admit(caller, Route(self.find_chain(), opening))
