@@ -1,6 +1,8 @@
 """Short streams of every sort, many at once, through the real server and its gateway."""
 
 import asyncio
+import json
+import os
 import random
 import re
 import time
@@ -10,9 +12,11 @@ from pathlib import Path
 import httpx
 import numpy as np
 import pytest
+from websockets.asyncio.client import connect
 
 from omnitriton.backends.stage.stage_loop import TRIM_AFTER
 from omnitriton.client import AsyncClient, OmnitritonError
+from omnitriton.engine.scheduler import IDLE_AFTER
 from tests.support import files
 from tests.support.launches import launched
 from tests.support.reference import greedy
@@ -20,7 +24,16 @@ from tests.support.reference import greedy
 AT_ONCE = 64
 KINDS = 12
 PICTURE = files.picture(files.pixels(0, 32, 32))
+SOUND = files.wav(files.chirp(0.5))
+VIDEO = files.video([files.pixels(seed, 32, 32) for seed in range(4)])
+MEDIA = [{"image": PICTURE}, {"audio": SOUND}, {"video": VIDEO}]
+BRIEF = greedy(2, 2, modalities=["text"])
+SOAK = int(os.environ.get("SOAK_REQUESTS", 200_000))
 BAD = [{"audio": b"not a sound"}, {"voice": "nobody"}, {"temperature": -1}, {"image": PICTURE[:60]}]
+
+
+def speech(frames):
+    return {key: greedy(frames, frames)[key] for key in ("talker", "predictor")}
 
 
 def start(client, kind, endless=False):
@@ -39,6 +52,8 @@ class Churn:
         self.server = server
         self.draw = random.Random(0)
         self.expected = [start(server.client, kind).result() for kind in range(KINDS)]
+        self.seen = [server.client.chat("What is it?", **media, **BRIEF).result() for media in MEDIA]
+        self.spoken_live = server.client.speak_live(["One ", "two"], **speech(2)).result().audio
 
     def matches(self, kind, text, audio):
         alone = self.expected[kind]
@@ -67,8 +82,7 @@ class Churn:
         return True
 
     def post(self, kind, frames):
-        limits = {key: greedy(frames, frames)[key] for key in ("talker", "predictor")}
-        body = {"input": f"number {kind}", "response_format": "pcm", "sampling_parameters": limits}
+        body = {"input": f"number {kind}", "response_format": "pcm", "sampling_parameters": speech(frames)}
         return self.http.stream("POST", f"{self.server.gateway}/v1/audio/speech", json=body)
 
     async def over_http(self, kind):
@@ -80,6 +94,36 @@ class Churn:
         async with self.post(kind, 4000) as response:
             await asyncio.sleep(self.draw.random() / 5)
             return response.status_code == 200
+
+    async def media(self, kind):
+        """Decoders pass over what follows a file's end, and the caches take it for a new file."""
+        [(field, file)] = MEDIA[kind % len(MEDIA)].items()
+        reply = await self.client.chat("What is it?", **{field: file + self.draw.randbytes(8)}, **BRIEF).result()
+        alone = self.seen[kind % len(MEDIA)]
+        return (reply.text, reply.num_input_tokens) == (alone.text, alone.num_input_tokens)
+
+    async def idle_text(self, kind):
+        """It waits for long enough to lose its place. Then it goes on, or leaves."""
+
+        async def pieces():
+            yield "One "
+            await asyncio.sleep(1.5 * IDLE_AFTER)
+            yield "two"
+
+        stream = self.client.speak_live(pieces(), **speech(2))
+        if kind % 2:
+            await asyncio.sleep(1.2 * IDLE_AFTER)
+            stream.cancel()
+            return True
+        audio = (await stream.result()).audio
+        return len(audio) == len(self.spoken_live) and np.allclose(audio, self.spoken_live, atol=1, rtol=0)
+
+    async def idle_session(self, kind):
+        async with connect(f"{self.server.gateway.replace('http', 'ws')}/v1/realtime", open_timeout=None) as socket:
+            created = json.loads(await socket.recv())
+            await asyncio.sleep(self.draw.random() * 2)
+            socket.transport.abort()
+        return created["type"] == "session.created"
 
     async def run(self, count, ways):
         """Returns how many requests of each way went as they should."""
@@ -110,21 +154,24 @@ def own_megabytes(process):
 
 
 @pytest.mark.soak
-@pytest.mark.timeout(7200)
-def test_twenty_thousand_mixed_requests_leave_memory_flat(tiny, tmp_path):
-    ways = [*["whole"] * 4, "cancelled", "cancelled", "slow", "bad", "over_http", "hung_up"]
+@pytest.mark.timeout(6 * 3600)
+def test_mixed_requests_leave_memory_flat(tiny, tmp_path):
+    ways = ["whole", "cancelled", "media", "bad"] * 3 + ["whole"] * 3
+    ways += ["slow", "over_http", "hung_up", "idle_text", "idle_session"]
+    tenth = SOAK // 10
+    limits = {"MAX_MODEL_LEN": "4096", "MAX_CACHE_TOKENS": "16384", "ENCODER_CACHE_BYTES": str(1 << 20)}
     sizes = []
-    with launched(tmp_path, tiny, OMNITRITON_MAX_MODEL_LEN="4096", OMNITRITON_MAX_CACHE_TOKENS="16384") as server:
+    with launched(tmp_path, tiny, **{f"OMNITRITON_{key}": value for key, value in limits.items()}) as server:
         churn = Churn(server)
         processes = {"serve": server.process, **server.models()}
         processes["triton"] = processes["chat"].parent()
         for _ in range(10):
-            assert asyncio.run(churn.run(2000, ways)) == Counter(ways * 200)
+            assert asyncio.run(churn.run(tenth, ways)) == Counter(ways * (tenth // len(ways)))
             server.wait_until_idle()
             time.sleep(TRIM_AFTER + 1)
             sizes.append({name: own_megabytes(process) for name, process in processes.items()})
             grown = {name: size - sizes[0][name] for name, size in sizes[-1].items() if size != sizes[0][name]}
-            print(f"{2000 * len(sizes)} requests: {sum(sizes[-1].values())} MB; since the first tenth {grown}")
+            print(f"{tenth * len(sizes)} requests: {sum(sizes[-1].values())} MB; since the first tenth {grown}")
         assert "Restarting" not in server.log.read_text()
     assert sum(sizes[-1].values()) < 1.05 * sum(sizes[0].values())
     server.assert_nothing_is_left()
