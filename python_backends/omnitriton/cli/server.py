@@ -36,6 +36,9 @@ Domains = Annotated[
     list[str] | None,
     Option("--allowed-media-domain", help="Media URLs may point here, as cdn.example.com or *.example.com. Repeat it."),
 ]
+ClientStreams = Annotated[
+    int | None, Option(min=1, help="The most streams that one address has at once. Its others wait in the gateway.")
+]
 Origins = Annotated[
     list[str] | None,
     Option("--allowed-origin", help="Web pages here may call the gateway, as https://app.example.com or *. Repeat it."),
@@ -71,6 +74,7 @@ def serve(
     enable_expert_parallel: ByExpert = False,
     drain_seconds: DrainTime = 300,
     origins: Origins = None,
+    max_streams_per_client: ClientStreams = None,
     llm_url: LlmUrl = None,
     llm_model: LlmModel = None,
     llm_tokenizer: LlmTokenizer = None,
@@ -89,7 +93,9 @@ def serve(
         llm_tokenizer=llm_tokenizer,
         served_model_name=served_model_name,
     )
-    options = launcher.GatewayOptions(host, port, api_key, domains or (), max_body_mb, origins or ())
+    options = launcher.GatewayOptions(
+        host, port, api_key, domains or (), max_body_mb, origins or (), max_streams_per_client
+    )
     arranged = bool(deploy_config) or any(map(is_deploy_file, models or ()))
     launcher.serve(settings, options, triton_port, drain_seconds, note, place=not arranged)
 
@@ -110,9 +116,12 @@ def gateway(
     max_body_mb: BodySize = 128,
     drain_seconds: DrainTime = 300,
     origins: Origins = None,
+    max_streams_per_client: ClientStreams = None,
 ) -> None:
     """Start the gateway alone, in front of Triton servers elsewhere."""
-    options = launcher.GatewayOptions(host, port, api_key, domains or (), max_body_mb, origins or ())
+    options = launcher.GatewayOptions(
+        host, port, api_key, domains or (), max_body_mb, origins or (), max_streams_per_client
+    )
     launcher.gateway(url or [DEFAULT_URL], prefix, options, drain_seconds, note)
 
 

@@ -18,6 +18,7 @@ from starlette.exceptions import HTTPException
 from omnitriton import __version__
 from omnitriton.gateway import audio_formats, errors, origins, realtime, responses
 from omnitriton.gateway.client_secrets import ClientSecrets
+from omnitriton.gateway.client_slots import ClientSlots
 from omnitriton.gateway.media_fetcher import Fetcher
 from omnitriton.gateway.metrics import Metrics
 from omnitriton.gateway.middleware import Middleware
@@ -52,10 +53,12 @@ def create_app(
     prefix: str = "",
     max_body_bytes: int = MAX_BODY_BYTES,
     allowed_origins: Sequence[str] = (),
+    max_streams_per_client: int | None = None,
 ) -> FastAPI:
     """Whoever runs Triton sets `app.state.warm`. While it is false, open streams go on and new ones get a 503."""
     metrics = Metrics()
-    triton = TritonClient([triton_urls] if isinstance(triton_urls, str) else triton_urls, prefix, metrics)
+    urls = [triton_urls] if isinstance(triton_urls, str) else triton_urls
+    triton = TritonClient(urls, prefix, metrics, ClientSlots(max_streams_per_client))
     app = FastAPI(title="omnitriton", version=__version__, lifespan=_running, docs_url=None, redoc_url=None)
     app.state.warm = False
     app.state.trouble = None  # why it is not warm, if a fault is the cause

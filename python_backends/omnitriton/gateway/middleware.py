@@ -10,6 +10,7 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from omnitriton.gateway import origins
+from omnitriton.gateway.client_slots import CLIENT
 from omnitriton.gateway.errors import ApiError
 from omnitriton.gateway.serialization import IGNORED, new_id
 from omnitriton.protocol.spans import NO_SPAN, Span, trace_context
@@ -43,6 +44,7 @@ class Middleware:
         given = headers.get("x-request-id", "")
         request_id = given if REQUEST_ID.fullmatch(given) else new_id("req_")
         wire.REQUEST_ID.set(request_id)
+        CLIENT.set(scope["client"][0] if scope.get("client") else "")
         span = _start_span(scope, headers)
         wire.TRACE.set(span.context)
         ignored: set[str] = set()

@@ -4,9 +4,10 @@ import asyncio
 import re
 import time
 from collections.abc import AsyncGenerator, Awaitable, Callable, Mapping, Sequence
-from contextlib import aclosing
+from contextlib import AsyncExitStack, aclosing
 from typing import Any, TypeVar
 
+from omnitriton.gateway.client_slots import ClientSlots
 from omnitriton.gateway.errors import ApiError, bad, from_triton
 from omnitriton.gateway.load_balancer import LoadBalancer
 from omnitriton.gateway.metrics import Metrics
@@ -25,9 +26,10 @@ class TritonClient:
     thread reads `streams` while it drains.
     """
 
-    def __init__(self, urls: Sequence[str], prefix: str, metrics: Metrics) -> None:
+    def __init__(self, urls: Sequence[str], prefix: str, metrics: Metrics, slots: ClientSlots) -> None:
         self.balancer = LoadBalancer(urls, prefix, metrics)
         self._metrics = metrics
+        self._slots = slots
         self.streams = 0  # replies that are being made, plus those being written: stopping waits for both
 
     async def status(self) -> dict[str, Any]:
@@ -62,8 +64,10 @@ class TritonClient:
         timing = Timing(time.monotonic())
         reason = "cancelled"
         begun = False
+        held = AsyncExitStack()
         self.streams += 1
         try:
+            await held.enter_async_context(self._slots.hold())
             ranked = self.balancer.ranked()
             for server in ranked:
                 with self.balancer.using(server):
@@ -89,6 +93,7 @@ class TritonClient:
         finally:
             self.streams -= 1
             self._metrics.record(front, timing, reason)
+            await held.aclose()
 
     async def ask(self, call: Callable[[AsyncClient], Awaitable[Answer]], names: Mapping[str, str]) -> Answer:
         for server in self.balancer.ranked():

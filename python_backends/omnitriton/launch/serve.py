@@ -31,6 +31,7 @@ class GatewayOptions(NamedTuple):
     media_domains: Sequence[str]
     max_body_mb: int
     origins: Sequence[str] = ()
+    max_streams_per_client: int | None = None
 
     @contextmanager
     def open(self, triton_urls: Sequence[str], prefix: str = "", grace: float = 5) -> Iterator[FastAPI]:
@@ -41,6 +42,7 @@ class GatewayOptions(NamedTuple):
             prefix=prefix,
             max_body_bytes=self.max_body_mb << 20,
             allowed_origins=self.origins,
+            max_streams_per_client=self.max_streams_per_client,
         )
         with listen(self.host, self.port) as listener, run_gateway(app, listener, grace):
             yield app

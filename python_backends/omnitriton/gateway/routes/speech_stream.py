@@ -13,6 +13,8 @@ from omnitriton.gateway.errors import ApiError, bad
 from omnitriton.gateway.routes.speech import NAMES, Speaking
 from omnitriton.gateway.serialization import parse, usage
 
+PIECE_EVERY = 0.005  # seconds, at least
+
 router = serialization.router()
 
 
@@ -27,8 +29,14 @@ class _Utterance(NamedTuple):
     texts: asyncio.Queue[str | None]  # None is the end
 
     async def pieces(self) -> AsyncIterator[str]:
-        while (text := await self.texts.get()) is not None:
-            yield text
+        """Each is a request to Triton, so what has gathered goes as one, and the next waits a little."""
+        while True:
+            gathered = [await self.texts.get(), *(self.texts.get_nowait() for _ in range(self.texts.qsize()))]
+            if text := "".join(filter(None, gathered)):
+                yield text
+            if None in gathered:
+                return
+            await asyncio.sleep(PIECE_EVERY)
 
 
 Utterances = asyncio.Queue[_Utterance | None]  # None closes the socket
