@@ -21,7 +21,6 @@ from tests.support import files
 from tests.support.launches import launched
 from tests.support.reference import greedy
 
-AT_ONCE = 64
 KINDS = 12
 PICTURE = files.picture(files.pixels(0, 32, 32))
 SOUND = files.wav(files.chirp(0.5))
@@ -125,7 +124,7 @@ class Churn:
             socket.transport.abort()
         return created["type"] == "session.created"
 
-    async def run(self, count, ways):
+    async def run(self, count, ways, at_once=64):
         """Returns how many requests of each way went as they should."""
         outcomes = Counter()
         numbers = iter(range(count))
@@ -136,8 +135,11 @@ class Churn:
                 good = await asyncio.wait_for(getattr(self, way)(self.draw.randrange(KINDS)), 180)
                 outcomes[way] += good
 
-        async with AsyncClient(self.server.url) as self.client, httpx.AsyncClient(timeout=None) as self.http:
-            await asyncio.gather(*(user() for _ in range(AT_ONCE)))
+        async with (
+            AsyncClient(self.server.url) as self.client,
+            httpx.AsyncClient(timeout=None, limits=httpx.Limits()) as self.http,
+        ):
+            await asyncio.gather(*(user() for _ in range(at_once)))
         return outcomes
 
 
@@ -161,12 +163,13 @@ def test_mixed_requests_leave_memory_flat(tiny, tmp_path):
     tenth = SOAK // 10
     limits = {"MAX_MODEL_LEN": "4096", "MAX_CACHE_TOKENS": "16384", "ENCODER_CACHE_BYTES": str(1 << 20)}
     sizes = []
-    with launched(tmp_path, tiny, **{f"OMNITRITON_{key}": value for key, value in limits.items()}) as server:
+    environment = {f"OMNITRITON_{key}": value for key, value in limits.items()}
+    with launched(tmp_path, tiny, OMP_NUM_THREADS="1", **environment) as server:
         churn = Churn(server)
         processes = {"serve": server.process, **server.models()}
         processes["triton"] = processes["chat"].parent()
         for _ in range(10):
-            assert asyncio.run(churn.run(tenth, ways)) == Counter(ways * (tenth // len(ways)))
+            assert asyncio.run(churn.run(tenth, ways, 192)) == Counter(ways * (tenth // len(ways)))
             server.wait_until_idle()
             time.sleep(TRIM_AFTER + 1)
             sizes.append({name: own_megabytes(process) for name, process in processes.items()})
