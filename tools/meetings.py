@@ -9,7 +9,7 @@ import numpy as np
 import soxr
 
 from omnitriton.families.piper import code2wav, onnx_graphs
-from omnitriton.families.piper.talker import EspeakPhonemizer, Speaker
+from omnitriton.families.piper.talker import Speaker
 from omnitriton.families.piper.voices import find_voice
 from tools.sentences import sentence
 
@@ -77,9 +77,4 @@ def _pause(seconds: float, noise: np.random.Generator) -> np.ndarray:
 @cache
 def _load(name: str) -> tuple[Speaker, Any]:
     voice = find_voice(name)
-    return Speaker(voice, _phonemizer()), onnx_graphs.back_half(voice)
-
-
-@cache
-def _phonemizer() -> EspeakPhonemizer:
-    return EspeakPhonemizer()
+    return Speaker(voice), onnx_graphs.back_half(voice)

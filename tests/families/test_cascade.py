@@ -8,10 +8,11 @@ import transformers
 
 from omnitriton.client import SAMPLE_RATE, Chunk, OmnitritonError
 from omnitriton.families.piper import code2wav, onnx_graphs
-from omnitriton.families.piper.talker import EspeakPhonemizer, Speaker
+from omnitriton.families.piper.talker import Speaker
 from omnitriton.families.piper.voices import find_voice
 from omnitriton.protocol.settings import Settings
 from tests.support import files
+from tests.support.chains import spoken
 
 
 def words(text):
@@ -114,7 +115,7 @@ def test_what_the_cascade_cannot_do_is_refused(cascade, question):
 
 def test_a_clause_decoded_in_chunks_equals_the_whole():
     voice = find_voice(Settings().piper_voices)
-    speaker = Speaker(voice, EspeakPhonemizer())
+    speaker = Speaker(voice)
     session = onnx_graphs.back_half(voice)
     latents = speaker.latents(speaker.phonemes("No seam is heard here."), np.random.default_rng(0), 1)
     whole = code2wav.decode(session, latents, 0, len(latents))
@@ -144,3 +145,9 @@ def test_a_script_that_the_voice_cannot_speak_is_refused_before_any_audio(cascad
     for speak in (cascade.client.speak, cascade.client.speak_live):
         foreign, latin = (speak(f"Come in, {name}.", seed=1).result().audio for name in ("Иван", "Ivan"))
         assert len(foreign) == len(latin) and np.abs(foreign.astype(int) - latin).max() <= 1
+
+
+def test_a_second_talker_does_not_start_espeak_again(monkeypatch):
+    [first] = spoken("Good day.")
+    monkeypatch.setattr("piper.espeakbridge.initialize", lambda _: pytest.fail("that frees a table in use"))
+    assert np.array_equal(spoken("Good day.")[0], first)

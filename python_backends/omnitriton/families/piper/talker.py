@@ -3,6 +3,7 @@
 import math
 import re
 from collections import deque
+from functools import cache
 
 import numpy as np
 from piper.phoneme_ids import phonemes_to_ids
@@ -38,16 +39,21 @@ CONTROL = re.compile(r"[\x00-\x1f]")
 SAMPLE = 4000  # characters by which a whole text's script is judged
 
 
+@cache
+def _phonemizer() -> EspeakPhonemizer:
+    """One for the process. Starting espeak again frees a phoneme table that it goes on using."""
+    return EspeakPhonemizer()
+
+
 class Speaker:
-    def __init__(self, voice: Voice, phonemizer: EspeakPhonemizer) -> None:
+    def __init__(self, voice: Voice) -> None:
         self.voice = voice
-        self._phonemizer = phonemizer
         self._session = onnx_graphs.front_half(voice)
 
     def phonemes(self, text: str) -> list[int]:
         """Empty if there is nothing to say."""
         config = self.voice.config
-        sentences = self._phonemizer.phonemize(config["espeak"]["voice"], CONTROL.sub(" ", text))
+        sentences = _phonemizer().phonemize(config["espeak"]["voice"], CONTROL.sub(" ", text))
         phonemes = [each for sentence in sentences for each in (*sentence, " ") if each in config["phoneme_id_map"]]
         return phonemes_to_ids(phonemes[:-1], config["phoneme_id_map"]) if any(map(str.isalpha, phonemes)) else []
 
@@ -69,8 +75,7 @@ class PiperTalker(Worker):
 
     def __init__(self, context: StageContext[Piper]) -> None:
         family = context.family
-        phonemizer = EspeakPhonemizer()
-        self._speakers = {name: Speaker(voice, phonemizer) for name, voice in family.files.items()}
+        self._speakers = {name: Speaker(voice) for name, voice in family.files.items()}
         self._family = family
         self.rules = TextRules(family.settings.pronunciations, reads_numbers=False)
         self.jobs: deque[_PiperTalkerJob] = deque()
