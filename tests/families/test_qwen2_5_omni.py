@@ -121,10 +121,11 @@ def test_a_reply_that_stops_is_spoken_up_to_its_stop(chain):
 
 
 @pytest.mark.slow
-def test_streams_that_share_steps_and_give_way_for_pages_speak_as_they_would_alone(chain, tiny_qwen25):
+def test_streams_that_share_steps_and_give_way_for_pages_speak_as_they_would_alone(tiny_qwen25):
     requests = [chat(f"number {n}", **greedy(40, 12)) for n in range(3)]
-    tight = local_chain(tiny_qwen25, STAGES[:3], max_cache_tokens=128)
-    assert [trace.codes for trace in tight.run(*requests)] == [chain.run(each)[0].codes for each in requests]
+    roomy = local_chain(tiny_qwen25, STAGES[:3], spoken_system_prompt="none")  # the default alone would fill the cache
+    tight = local_chain(tiny_qwen25, STAGES[:3], spoken_system_prompt="none", max_cache_tokens=128)
+    assert [trace.codes for trace in tight.run(*requests)] == [roomy.run(each)[0].codes for each in requests]
     assert all(tight.workers[stage].counters()["preemptions"] for stage in ("thinker", "talker"))
 
 
