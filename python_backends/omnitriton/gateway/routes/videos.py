@@ -85,7 +85,7 @@ def _measured(last: Chunk) -> dict[str, Any]:
         stream = container.streams.video[0]
         seconds = (container.duration or 0) / av.time_base
         return {
-            "size": f"{stream.width}x{stream.height}",
+            "size": f"{stream.codec_context.width}x{stream.codec_context.height}",
             "seconds": f"{seconds:.3g}",
             "finish_reason": last.finish_reason,
         }
