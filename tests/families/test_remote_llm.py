@@ -1,5 +1,6 @@
 """The cascade's stages in this process, in front of an OpenAI-compatible server that follows a script."""
 
+import asyncio
 import base64
 import io
 import json
@@ -12,15 +13,18 @@ from PIL import Image
 
 from omnitriton.backends.fronts import parsing
 from omnitriton.families import registry
+from omnitriton.families.remote_llm.thinker import RemoteThinker
 from omnitriton.launch import repository
 from omnitriton.launch.server import free_port
 from omnitriton.protocol import settings
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.messages import Close, Done, Speech, Text, ToolCalls
+from omnitriton.stages.worker import Port
 from tests.support import files
 from tests.support.chains import chat, inputs
 from tests.support.chat_models import write_chat_model
 from tests.support.remote_llms import DONE, data, event, failure, is_over, remote_chain, scripted_llm
+from tests.support.servers import wait_for
 from tools.checkpoints import tts_presets
 
 KEY = "sk-not-for-anyone"
@@ -213,3 +217,26 @@ def test_the_model_beside_a_remote_llm_is_the_one_that_speaks(tmp_path):
     family = registry.load(settings.Settings(str(tmp_path), load_format="dummy", **remote))
     assert (family.capabilities.model, family.speaker.capabilities.family) == ("big", "qwen3_tts")
     assert family.need("thinker") is None
+
+
+def test_a_cancellation_that_comes_together_with_a_piece_is_not_lost():
+    jobs = []
+    ended = []
+
+    class Llm:
+        async def reply(self, _):
+            wait_for(lambda: jobs)
+            try:
+                jobs[0].release()
+                yield Text("One")
+                await asyncio.Event().wait()
+            finally:
+                ended.append(True)
+
+        async def close(self):
+            pass
+
+    thinker = RemoteThinker(Llm(), timeout=600)
+    jobs.append(thinker.open(Port("thinker", lambda *_: None, id, id), chat("Hi", modalities=["text"])))
+    wait_for(lambda: ended, seconds=10)
+    thinker.close()

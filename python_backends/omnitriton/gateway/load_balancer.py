@@ -157,7 +157,8 @@ class LoadBalancer:
 
 async def _status(server: Server) -> dict[str, Any]:
     try:
-        return await asyncio.wait_for(server.client.status(), PROBE_TIMEOUT)
+        async with asyncio.timeout(PROBE_TIMEOUT):
+            return await server.client.status()
     except (OmnitritonError, asyncio.TimeoutError) as error:
         return {"healthy": False, "error": str(error) or f"{server.url} did not answer in {PROBE_TIMEOUT:g} s"}
 

@@ -38,7 +38,8 @@ class Fetcher:
         if self._urls > MOST_ENTRIES:
             raise bad(field, f"the request names too many URLs: the limit is {MOST_ENTRIES}")
         try:
-            return await asyncio.wait_for(self._download(reference, field), FETCH_TIMEOUT)
+            async with asyncio.timeout(FETCH_TIMEOUT):
+                return await self._download(reference, field)
         except (httpx.HTTPError, httpx.InvalidURL, UnicodeError, OverflowError, asyncio.TimeoutError) as error:
             raise bad(field, f"the URL could not be fetched ({type(error).__name__})") from None
 

@@ -59,7 +59,8 @@ class RemoteThinker(Worker):
 
     async def _next(self, pieces: AsyncIterator[Text | End]) -> Text | End:
         try:
-            return await asyncio.wait_for(anext(pieces), self._timeout)
+            async with asyncio.timeout(self._timeout):
+                return await anext(pieces)
         except asyncio.TimeoutError:
             cause = f"the LLM wrote nothing for {self._timeout:g} s (llm_timeout)"
         except LlmError as error:

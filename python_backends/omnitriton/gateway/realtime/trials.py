@@ -64,7 +64,8 @@ async def _raise_refusal(trial: Awaitable[ApiError | None]) -> None:
     """A server that is busy or down says nothing against the settings."""
     refusal = None
     with suppress(ApiError, asyncio.TimeoutError):
-        refusal = await asyncio.wait_for(trial, PATIENCE)
+        async with asyncio.timeout(PATIENCE):
+            refusal = await trial
     if refusal:
         raise refusal
 

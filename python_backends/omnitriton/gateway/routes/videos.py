@@ -151,7 +151,8 @@ async def create(request: Request) -> dict[str, Any]:
     job = Job(body, model, await _film(body, state))
     try:
         with suppress(asyncio.TimeoutError):
-            await asyncio.wait_for(job.answered.wait(), REFUSAL_WAIT)
+            async with asyncio.timeout(REFUSAL_WAIT):
+                await job.answered.wait()
     except asyncio.CancelledError:  # a hang-up, so nobody knows the job's id
         job.task.cancel()
         raise
