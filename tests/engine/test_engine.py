@@ -96,6 +96,7 @@ def test_preempted_equals_not_preempted(tiny, alone, reuse):
 @pytest.mark.parametrize("limits", [{}, {"max_cache_tokens": 176, "max_num_batched_tokens": 16}])
 def test_launching_a_step_ahead_equals_waiting_for_each(tiny, alone, monkeypatch, limits):
     monkeypatch.setattr(Device, "open", lambda _: Device(torch.device("cpu"), torch.float32, PlainOps(), queues=True))
+    monkeypatch.setattr("omnitriton.engine.engine.CPU_REST", 0)  # as on a GPU
     chain = local_chain(tiny, **limits)
     stream, _ = chain.start(REQUESTS[0])
     for _ in range(9):
