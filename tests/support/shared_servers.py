@@ -13,6 +13,7 @@ import pytest
 # The three largest are one group, so that two workers never hold them at once.
 GROUPS = {"cloning": "speech", "omni": "speech", "cascade": "speech", "drawing": "images", "filming": "images"}
 GROUPS |= {"cosy": "cosy", "qwen25": "qwen25"}
+LARGE_MODULES = {"test_dit_ranks": "speech"}  # their own servers are as large
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
 
 running = {}
@@ -29,6 +30,7 @@ def pytest_collection_modifyitems(items):
     items.sort(key=lambda item: fmean([*map([*GROUPS].index, servers_of(item))] or [len(GROUPS)]))
     for item in items:
         groups = [GROUPS[name] for name in servers_of(item)]
+        groups += filter(None, [LARGE_MODULES.get(item.path.stem)])
         item.add_marker(pytest.mark.xdist_group(groups[0] if groups else f"{item.path.parent.name}.{item.path.stem}"))
 
 
