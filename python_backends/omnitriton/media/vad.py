@@ -1,7 +1,6 @@
 """Silero's voice-activity model: how likely each 32 ms of a recording is to be speech."""
 
 from functools import cache
-from importlib.metadata import distribution
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from omnitriton.protocol.lazy import lazy
 
 onnxruntime = lazy("onnxruntime")
+rearranged_graph = lazy("omnitriton.media.vad_graph:rearranged_graph")
 
 RATE = 16_000
 FRAME = 512  # samples that the model judges at a time
@@ -24,9 +24,8 @@ def load_model() -> Any:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = 1
     options.inter_op_num_threads = 1
-    # Found by path, since importing the package would import torch.
-    graph = distribution("silero-vad").locate_file("silero_vad/data/silero_vad_16k_sequence.onnx")
-    return onnxruntime.InferenceSession(str(graph), options, providers=["CPUExecutionProvider"])
+    graph = rearranged_graph().SerializeToString()
+    return onnxruntime.InferenceSession(graph, options, providers=["CPUExecutionProvider"])
 
 
 class VoiceActivity:
