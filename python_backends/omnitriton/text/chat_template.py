@@ -60,7 +60,7 @@ class ChatTemplate:
             messages = instructed(messages, tools_prompt(tools))
             tools = None
         if parameters.wants_json and not parameters.requires_call:
-            messages = instructed(messages, self.escape_specials(_format_prompt(parameters)))
+            messages = instructed(messages, self.escape_specials(format_prompt(parameters)))
         # A grammar leaves no room for thoughts, so a model that has the switch is told not to begin with them.
         switches = {"enable_thinking": False} if parameters.wants_json or parameters.requires_call else {}
         try:
@@ -128,7 +128,7 @@ def _own_prompt(chat: Chat) -> str:
     return texts[0]
 
 
-def _format_prompt(parameters: Parameters) -> str:
+def format_prompt(parameters: Parameters) -> str:
     """A grammar holds a reply to its schema, but only the prompt can say what the fields mean."""
     asked = parameters.response_format
     if not isinstance(asked, JsonSchema) or not asked.json_schema.schema:
