@@ -135,9 +135,12 @@ def test_a_prompt_that_is_cut_says_so(drawing):
     assert drawing.client.draw("the " * 6, **SMALL).result().finish_reason == "stop"
 
 
-def test_a_front_that_the_model_lacks_names_the_right_one(drawing, filming):
+def test_a_front_that_the_model_lacks_names_the_right_one(drawing):
     with pytest.raises(OmnitritonError, match="makes no video: call image"):
         drawing.client.film(PROMPT).result()
+
+
+def test_a_front_that_a_video_model_lacks_names_the_right_one(filming):
     with pytest.raises(OmnitritonError, match="makes no image: call video"):
         filming.client.draw(PROMPT).result()
     with pytest.raises(OmnitritonError, match="has only an image model"):
@@ -182,16 +185,19 @@ def test_bad_videos_are_refused_before_any_denoising(filming, given, message):
     assert dit(filming)["steps"] == before
 
 
-def test_the_draw_command(drawing, filming, tmp_path):
+def test_the_draw_command(drawing, tmp_path):
     flags = ["--size", "64x32", "--steps", 3, "--seed", 5]
     done = drawing.command("draw", PROMPT, *flags, "-n", 2, cwd=tmp_path)
     assert "100%" in done.stderr, done.stderr
     made = pixels(path.read_bytes() for path in sorted(tmp_path.glob("picture*.png")))
     assert gap(made, Case(SMALL | {"n": 2}).served(drawing.client)[0]) == 0
-    filming.command("draw", PROMPT, "--size", "64x64", "--steps", 2, "--frames", 9, cwd=tmp_path, check=True)
-    assert len(frames((tmp_path / "video.mp4").read_bytes())) == 9
     refused = drawing.command("draw", PROMPT, "--size", "50x50", cwd=tmp_path)
     assert refused.returncode and "multiple of 16" in refused.stderr and "Traceback" not in refused.stderr
+
+
+def test_the_draw_command_makes_a_video(filming, tmp_path):
+    filming.command("draw", PROMPT, "--size", "64x64", "--steps", 2, "--frames", 9, cwd=tmp_path, check=True)
+    assert len(frames((tmp_path / "video.mp4").read_bytes())) == 9
 
 
 def test_perf_analyzer(drawing, tmp_path):

@@ -101,7 +101,7 @@ def test_a_whole_reply_over_the_limit_is_refused_and_its_work_stops(omni):
         assert (batch["succeeded"], "too large" in str(batch["results"])) == (1, True)
 
 
-def test_a_plain_stream_that_was_cut_breaks_if_its_client_asks(omni_api, cascade_api):
+def test_a_plain_stream_that_was_cut_breaks_if_its_client_asks(omni_api):
     cut = {"input": "Hi.", "response_format": "pcm", "seed": 1, "max_new_tokens": 3}
     cut["sampling_parameters"] = {"talker": {"min_tokens": 3}}
     received = []
@@ -111,6 +111,9 @@ def test_a_plain_stream_that_was_cut_breaks_if_its_client_asks(omni_api, cascade
     ):
         received.extend(reply.iter_bytes())
     assert len(b"".join(received)) == len(omni_api.http.post("/v1/audio/speech", json=cut).content) > 0
+
+
+def test_a_plain_stream_that_was_not_cut_does_not_break(cascade_api):
     assert cascade_api.speak("Hi.", break_on_cut=True)
 
 
