@@ -1,11 +1,14 @@
 """What happens to a stream's samples on their way out, and whom a voice's name means."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 
 from omnitriton.families.qwen3_tts import PRESETS
 from omnitriton.protocol.messages import Audio, Capabilities
 from omnitriton.protocol.settings import Settings
+from omnitriton.stages import playback
 from omnitriton.stages.code2wav.output import Output
 from omnitriton.stages.talker.voices import VoiceResolver
 from omnitriton.stages.worker import Port
@@ -50,3 +53,14 @@ def test_openais_names_find_a_preset_of_their_sex_in_the_requests_language(tmp_p
     assert [voices.resolve(name) for name in names] == ["ryan", "ryan", "ryan", "aiden", "serena", "vivian", "dylan"]
     assert [voices.resolve(name, "zh") for name in names[:5]] == ["serena", "serena", "uncle_fu", "uncle_fu", "serena"]
     assert [voices.resolve(name, "ja") for name in ("nova", "onyx")] == ["ono_anna", "aiden"]
+
+
+def test_of_the_streams_that_have_run_dry_the_one_that_has_had_least_goes_first(monkeypatch):
+    now = [100.0]
+    monkeypatch.setattr(playback, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    late, later, playing, new = (playback.Playback() for _ in range(4))
+    later.add(1)
+    late.add(2)
+    playing.add(9)
+    now[0] += 5
+    assert sorted([playing, late, later, new], key=lambda each: each.rank) == [new, later, late, playing]

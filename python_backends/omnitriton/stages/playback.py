@@ -38,6 +38,7 @@ class Playback:
         self._runs_dry: float | None = None
         self._added = 0.0
         self._asked = 0.0
+        self._seconds = 0.0  # in all
 
     @property
     def started(self) -> bool:
@@ -48,8 +49,16 @@ class Playback:
         """Seconds of audio that have been sent but not yet played."""
         return 0.0 if self._runs_dry is None else self._runs_dry - time.monotonic()
 
+    @property
+    def rank(self) -> tuple[float, float]:
+        """The least is served first. Of those that have nothing to play, that is the one that has had least, since in
+        an overload the late ones would otherwise keep a new stream waiting until they end.
+        """
+        return max(self.lead, 0.0), self._seconds
+
     def add(self, seconds: float) -> None:
         """Of speech at its natural speed."""
+        self._seconds += seconds
         self._added = time.monotonic()
         self._runs_dry = max(self._runs_dry or 0.0, self._added) + seconds / self._speed
 

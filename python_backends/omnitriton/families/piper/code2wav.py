@@ -36,7 +36,7 @@ class PiperVocoder(Code2WavWorker["_PiperVocoderJob"]):
         return _PiperVocoderJob(self, port, opening, self._sessions[opening.voice], self._voices[opening.voice].rate)
 
     def step(self) -> bool:
-        job = min((job for job in self.jobs if job.clauses), key=lambda job: job.output.playback.lead, default=None)
+        job = min((job for job in self.jobs if job.clauses), key=lambda job: job.output.playback.rank, default=None)
         if job:
             with job.port.guard():
                 job.advance()

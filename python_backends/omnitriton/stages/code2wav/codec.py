@@ -92,7 +92,7 @@ class CodecWorker(Code2WavWorker["_CodecJob"]):
         return SOON / 4 if any(len(job.codes) for job in self.jobs) else None
 
     def _due(self) -> list["_CodecJob"]:
-        jobs = sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.lead)
+        jobs = sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.rank)
         if self._coalesces and self.free_slots and not all(job.output.playback.started for job in jobs):
             return [job for job in jobs if job.output.playback.lead < NOW]
         if not self._coalesces or sum(len(job.codes) for job in jobs) >= self.runner.most_frames:
