@@ -1,17 +1,19 @@
 """The public models' contract, through the real server and plain Triton clients."""
 
+import asyncio
 import base64
 import json
 import urllib.error
 import urllib.request
 
+import grpc
 import numpy as np
 import pytest
 import tritonclient.grpc
 import tritonclient.http
 from tritonclient.utils import InferenceServerException
 
-from omnitriton.client import OmnitritonError
+from omnitriton.client import AsyncClient, OmnitritonError
 from omnitriton.protocol.messages import Envelope, Failed, Message, decode_body, encode
 from tests.support import files
 from tests.support.reference import assert_same_audio, greedy
@@ -190,3 +192,20 @@ def test_tools_and_earlier_calls_reach_the_prompt_whatever_numbers_they_hold(omn
         for tools in (None, [{"type": "function", "function": function}])
     )
     assert equipped.num_input_tokens > plain.num_input_tokens + 30
+
+
+def test_a_refused_stream_is_read_to_its_end_and_not_cancelled(omni):
+    async def refused():
+        async with AsyncClient(omni.url) as client:
+            stream = client.speak("Hi", voice="nobody")
+            with pytest.raises(OmnitritonError, match="voice"):
+                await stream.result()
+            return await stream._call.code()
+
+    def refused_blocking():
+        stream = omni.client.speak("Hi", voice="nobody")
+        with pytest.raises(OmnitritonError, match="voice"):
+            stream.result()
+        return stream._call.code()
+
+    assert {code for _ in range(20) for code in (asyncio.run(refused()), refused_blocking())} == {grpc.StatusCode.OK}

@@ -27,10 +27,19 @@ Reply = TypeVar("Reply")
 
 
 class _Call:
-    """Each request has a gRPC stream of its own, because cancellation covers a whole stream."""
+    """Each request has a gRPC stream of its own, because cancellation covers a whole stream.
 
-    def __init__(self, call: Any, url: str, send_whole: Callable[[], Any] | None = None, client: Any = None) -> None:
-        """`send_whole` starts the request again, with the files that `call` only names. `client` explains errors."""
+    After an error it reads on to the stream's end, since Triton 2.51 never frees one that is cancelled as it closes.
+    """
+
+    def __init__(
+        self, call: Any, url: str, send_whole: Callable[[], Any] | None = None, client: Any = None, live: bool = False
+    ) -> None:
+        """`send_whole` starts the request again, with the files that `call` only names. `client` explains errors.
+
+        A `live` call may still be sending, so its stream does not end with its reply.
+        """
+        self._live = live
         self._client = client
         self._call = call
         self._url = url
@@ -47,7 +56,6 @@ class _Call:
         self._send_whole = None
         if not send_whole or not response.error_message or response.error_message.startswith(BUSY):
             return False
-        self._call.cancel()
         self._call = send_whole()
         return True
 
@@ -75,8 +83,10 @@ class Stream(_Call):
 
     def _responses(self) -> Iterator[Any]:
         for response in self._call:
+            if response.error_message and not self._live:
+                list(self._call)
             if self._sent_again(response):
-                yield from self._call
+                yield from self._responses()
                 return
             yield response
 
@@ -104,8 +114,11 @@ class AsyncStream(_Call):
 
     async def _responses(self) -> AsyncIterator[Any]:
         async for response in self._call:
+            if response.error_message and not self._live:
+                async for _ in self._call:
+                    pass
             if self._sent_again(response):
-                async for again in self._call:
+                async for again in self._responses():
                     yield again
                 return
             yield response
@@ -209,7 +222,8 @@ class _Requests(Generic[Reply]):
             requests: Any = awaited(pieces)
         else:
             requests = itertools.chain([first], map(later, pieces), [later("", end=True)])
-        return self._reply(self._stub.ModelStreamInfer(requests, timeout=self._timeout), self._url, client=self)
+        call = self._stub.ModelStreamInfer(requests, timeout=self._timeout)
+        return self._reply(call, self._url, client=self, live=True)
 
     def transcribe(
         self, audio: File, *, language: str | None = None, prompt: str | None = None, **parameters: Any
