@@ -249,3 +249,16 @@ def test_the_fused_path_with_its_padding_gives_the_same_tokens(tmp_path, monkeyp
     monkeypatch.setattr(Device, "open", lambda _: Device(torch.device("cpu"), torch.float32, FusedOps()))
     assert run() == expected
     assert len(set(expected)) == 3
+
+
+def test_a_talker_launches_no_step_ahead_of_a_first_frame(tiny, plain, monkeypatch):
+    request = speech("Good morning.", seed=1, talker=SAMPLED["talker"])
+    [expected] = plain.run(request)
+    monkeypatch.setattr(Device, "open", lambda _: Device(torch.device("cpu"), torch.float32, PlainOps(), queues=True))
+    chain = local_chain(tiny)
+    _, trace = chain.start(request)
+    while not trace.codes:
+        chain.turn()
+    assert (len(trace.codes), chain.workers["talker"].counters()["steps"]) == (1, 1)
+    chain.settle()
+    assert_same([trace], [expected])

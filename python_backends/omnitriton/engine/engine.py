@@ -45,6 +45,8 @@ class Engine:
 
     A generation's `rules` need that sample on the host. So its step's layers are launched ahead as usual, and its
     sampling follows while they run.
+
+    No step is launched ahead of one with an `awaited` first sample, or the other stage would wait for a time slice.
     """
 
     runner_type = Runner
@@ -78,6 +80,7 @@ class Engine:
         self._generations: dict[Generation, None] = {}
         self._ruled: set[Generation] = set()
         self._pending: PendingStep | None = None
+        self._awaited = False  # of the pending step
         self.on_every_rank = self._runner.ranks.apply
         self._runner.warm_up()
 
@@ -109,7 +112,7 @@ class Engine:
     def step(self) -> list[tuple[Generation, list[int]]] | None:
         """The samples that have come in, or None if nothing is running and nothing can."""
         self._extend()
-        spans = self._scheduler.plan(self.crowded, self.slack)
+        spans = [] if self._awaited else self._scheduler.plan(self.crowded, self.slack)
         if not spans and not self._pending:
             return None
         self.model.device.activate()
@@ -132,6 +135,8 @@ class Engine:
                 generation.samples_launched += 1
                 generation.in_flight = row
         self._pending = pending if self.overlaps and self.model.device.queues else None
+        launched = self._pending.generations if self._pending else ()
+        self._awaited = any(each.awaited and each.samples_launched == 1 for each in launched)
         return sampled if self._pending or not pending else self._receive(pending)
 
     def states(self, generation: Generation, rows: int) -> Tensor:

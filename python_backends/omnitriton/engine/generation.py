@@ -43,6 +43,7 @@ class Generation(Sequence):
     taps: list[range] = field(default_factory=list)  # injected positions whose tapped states it wants
     encoder_slot: int = 0  # for an encoder-decoder: which of the encoder's outputs it attends to
     rules: LogitsRules | None = None  # for an engine that has been told to `allow_rules`
+    awaited: bool = False  # another stage needs the device as soon as the first sample is in: see `Engine`
 
     # The engine's own:
     samples_launched: int = 0

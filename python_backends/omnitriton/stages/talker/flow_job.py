@@ -11,3 +11,6 @@ class FlowTalkerJob(TalkerJob):
 
     def _is_chunk(self, generation: Generation) -> bool:
         return len(self._unsent) >= CODES_A_MESSAGE
+
+    def _is_awaited(self) -> bool:
+        return False

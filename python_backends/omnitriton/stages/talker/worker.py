@@ -26,6 +26,8 @@ BUDGET_FRAMES = 40
 BUDGET_PER_LETTER = 2.5
 SAFE_LEAD = 4.0  # seconds that a listener must have in hand for a passage to be kept back whole
 LONG_QUEUE = 24  # streams that wait for a place
+FEW_STREAMS = 16  # that may stand still for a new one's first frame. With more, the card's time is better spent
+CODEC_HEAD_START = 0.0005  # seconds in which the codec can queue a first frame
 
 M = TypeVar("M", bound=Model)
 
@@ -49,10 +51,14 @@ class TalkerWorker(AutoregressiveWorker, Generic[M]):
         self.runaways = 0
         self.retries = 0
         self.stops = set((model.bans == STOP_TOKEN).nonzero()[:, 0].tolist())
+        self.gives_way = False  # before its next step, to the codec
         self._pace = Pace()
 
     def step(self) -> bool:
         """When a GPU can carry no more in real time, new streams wait. A CPU may not carry even one."""
+        if self.gives_way:
+            self.gives_way = False
+            time.sleep(CODEC_HEAD_START)
         started = time.monotonic()
         worked = super().step()
         if worked and self.model.device.is_cuda:
@@ -137,6 +143,7 @@ class TalkerJob(AutoregressiveJob):
             self._worker.runaways += runaway
             self._end_passage(cut=True)
         elif not self._keeps_passage() and self._is_chunk(generation):
+            self._worker.gives_way |= generation.awaited and generation.samples == 1
             self._flush()
 
     def _may_retry(self) -> bool:
@@ -235,8 +242,14 @@ class TalkerJob(AutoregressiveJob):
             injections=list(opening.injections),
             vectors=opening.vectors or {},
             history=list(opening.history),
+            awaited=self._is_awaited(),
         )
         self.start(generation, urgent=self._playback.started)
+
+    def _is_awaited(self) -> bool:
+        """Whether its listener is waiting for a first chunk of one frame, on a card with time to spare."""
+        spare = self.engine.model.device.queues and len(self._jobs) < FEW_STREAMS
+        return spare and not self._playback.started and not self._parameters.buffered and self._first_chunk() == 1
 
     def _next_token(self) -> int | None:
         if self._passage.unread:
