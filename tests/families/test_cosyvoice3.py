@@ -107,7 +107,7 @@ def test_a_long_utterance_costs_the_same_for_each_chunk_and_stays_near_the_maker
     assert_same_audio(trace.audio[:72_000:STRIDE], EXPECTED["long audio"], STEPS)
     assert np.abs(error[:170]).max() < 1e-4  # until the window leaves something out
     assert 25 < 20 * math.log10(expected.std() / error[170:].std()) < 60
-    assert np.diff(solved)[-4:-1].tolist() == [300] * 3  # the clip, two seconds of history and two of new speech
+    assert np.diff(solved)[-4:-1].tolist() == [250] * 3  # the clip's end, 2 s of history and 2 s of new speech
 
 
 def test_a_long_pause_is_shortened(chain):

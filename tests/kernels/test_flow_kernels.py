@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 
+from omnitriton.kernels.operands import Block, WindowConv
 from omnitriton.layers.ode_solver import EULER, THREE_EIGHTHS, Solver
 from omnitriton.protocol.parameters import LARGEST
 from tests.kernels.test_decoder_kernels import FUSED, PLACE, PLAIN, close, random
@@ -21,25 +22,51 @@ def test_adaptive_norm(gated):
 
 
 @pytest.mark.parametrize(("size", "back", "ahead"), [(24, 0, 0), (24, 1, 0), (24, 0, 1), (50, LARGEST, 0)])
-def test_block_attention(size, back, ahead):
-    qkv = random(2, 140, 2, 3, 24)
-    lengths = [140, 61]
-    others = random(140, 12, scale=50), torch.tensor(lengths, device=PLACE), size, back, ahead
-    ours, expected = (ops.block_attention(qkv.clone(), *others) for ops in (FUSED, PLAIN))
-    assert ours.isfinite().all()
-    for window, length in enumerate(lengths):
-        close(ours[window, :length], expected[window, :length])
+@pytest.mark.parametrize("paged", [False, True])
+def test_block_attention(size, back, ahead, paged):
+    """Two windows and a block of padding. The first follows two pages, and the second fills one."""
+    cached = 2 * paged
+    blocks = torch.zeros(6, Block.PAGES + 2, dtype=torch.int32, device=PLACE)
+    blocks[:5, Block.INDEX] = torch.tensor([cached, cached + 1, cached + 2, 0, 1])
+    blocks[:3, Block.CACHED] = cached
+    blocks[:3, Block.PAGES :] = torch.tensor([3, 1])
+    blocks[:5, Block.LENGTH] = torch.tensor([(cached + 3) * size - 7] * 3 + [2 * size] * 2)
+    blocks[3, Block.KEEP] = 2 * paged
+    qkv = random(12, size, 2, 3, 24)
+    rotation = random(5 * size, 2, 24)
+    cache = random(4, 2, size, 2, 2, 24)
+    caches = (cache.clone(), cache.clone()) if paged else (None, None)
+    ours = FUSED.block_attention(qkv, rotation, blocks, caches[0], back, ahead)
+    close(ours, PLAIN.block_attention(qkv, rotation, blocks, caches[1], back, ahead))
+    if paged:
+        assert torch.equal(*caches) and not torch.equal(caches[0], cache)
 
 
 def test_mix_grouped(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    operands = random(2, 70, 24), random(24, 5, 12), random(24)
+    operands = random(2, 54, 24), random(24, 5, 12), random(24)
     close(FUSED.mix_grouped(*operands), PLAIN.mix_grouped(*operands))
+
+
+@pytest.mark.parametrize(("channels", "before", "adds"), [(24, 3, False), (96, 6, True)])
+def test_window_conv(monkeypatch, channels, before, adds):
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    layer = WindowConv(random(channels, 3, channels, scale=0.1), random(channels), before, dilation=3)
+    operands = random(2, 45, channels), layer, random(2, 45, channels) if adds else None
+    close(FUSED.window_conv(*operands), PLAIN.window_conv(*operands))
+
+
+def test_snake_stays_finite_in_half_precision():
+    x = random(2, 100, 3)
+    x[0, 0, 0] = 1e6
+    ours, expected = (ops.snake(x, torch.ones(2, 3, device=PLACE), torch.float16) for ops in (FUSED, PLAIN))
+    torch.testing.assert_close(ours, expected, atol=2e-3, rtol=2e-3)
+    assert ours.isfinite().all()
 
 
 def test_smooth_snake():
     taps = random(12, scale=0.3)
-    operands = random(3, 2, 600), torch.tensor([600, 515, 1], device=PLACE), random(2, 2, 1), taps
+    operands = random(3, 300, 3), torch.tensor([300, 215, 1], device=PLACE), random(2, 3), taps, torch.float32
     close(FUSED.smooth_snake(*operands), PLAIN.smooth_snake(*operands))
 
 

@@ -5,17 +5,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import begin, block, depth, launch, load_columns, wait
+from omnitriton.kernels.launch import begin, block, depth, launch, load_columns, sine, wait
 from omnitriton.kernels.operands import Conv
 from omnitriton.kernels.plans import Plan
-
-
-@triton.jit
-def _sin(x, FAST: tl.constexpr):
-    if FAST:
-        return tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
-    else:
-        return tl.sin(x)
 
 
 @triton.jit(do_not_specialize=["M", "rate", "dilation", "skip"])
@@ -61,7 +53,7 @@ def _conv(
     if RAW is not None:
         tl.store(RAW + cells, acc, inside)
     if SNAKE is not None:
-        wave = _sin(acc * tl.load(SNAKE + columns, columns < N, 0.0), FAST)
+        wave = sine(acc * tl.load(SNAKE + columns, columns < N, 0.0), FAST)
         acc += tl.load(SNAKE + N + columns, columns < N, 0.0) * wave * wave
     tl.store(Y + cells, acc, inside)
 

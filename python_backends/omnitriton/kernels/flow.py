@@ -1,4 +1,4 @@
-"""Kernels for flow-matching voices. ops/flow.py defines what each computes."""
+"""Kernels for flow-matching voices' DiTs. ops/flow.py defines what each computes."""
 
 import torch
 import triton
@@ -6,9 +6,6 @@ import triton.language as tl
 from torch import Tensor
 
 from omnitriton.kernels.launch import begin, block, launch, wait
-
-TILE = 64  # frames of queries, and of keys
-SAMPLES = 512  # in one program of a filter
 
 
 @triton.jit
@@ -30,127 +27,116 @@ def _modulate(
         tl.store(X + at, x, live)
 
 
-@triton.jit(do_not_specialize=["frames"])
-def _rotate(QKV, ANGLES, frames, ROW: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, PDL: tl.constexpr):
-    """One frame's first query and first key, which lie side by side and have D pairs together."""
-    begin(PDL)
-    pair = tl.arange(0, BD)
-    at = QKV + tl.program_id(0) * ROW + 2 * pair
-    live = pair < D
-    wait(PDL)
-    angles = tl.load(ANGLES + tl.program_id(0) % frames * (D // 2) + pair % (D // 2))
-    cos = tl.cos(angles)
-    sin = tl.sin(angles)
-    real = tl.load(at, live).to(tl.float32)
-    imaginary = tl.load(at + 1, live).to(tl.float32)
-    tl.debug_barrier()  # several threads may hold one pair
-    tl.store(at, real * cos - imaginary * sin, live)
-    tl.store(at + 1, imaginary * cos + real * sin, live)
+@triton.jit
+def _load_head(rows, d, live, ROTATION, positions, D: tl.constexpr, ROTATED: tl.constexpr):
+    """`rows` point to one head of each frame."""
+    x = tl.load(rows + d, live, 0.0)
+    if ROTATED:
+        factors = ROTATION + positions * (2 * D) + d
+        pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
+        real, imaginary = tl.split(pairs)
+        other = tl.reshape(tl.join(imaginary, real), x.shape)
+        x = (x * tl.load(factors, live, 0.0) + other * tl.load(factors + D, live, 0.0)).to(x.dtype)
+    return x
 
 
-@triton.jit(do_not_specialize=["frames", "back", "ahead"])
-def _attend(
-    QKV, LENGTHS, OUT, frames, back, ahead, BLOCK: tl.constexpr, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    BT: tl.constexpr, PDL: tl.constexpr,
+@triton.jit
+def _take_block(
+    q, peak, total, acc, keys, seen, length, ROTATION, SIZE: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr
+):
+    """One step of the running softmax. `keys` point to each frame's key, which its value follows."""
+    t = tl.arange(0, q.shape[0])
+    d = tl.arange(0, q.shape[1])[None, :]
+    visible = (t < SIZE) & (seen * SIZE + t < length)
+    live = visible[:, None] & (d < D)
+    k = _load_head(keys, d, live, ROTATION, seen * SIZE + t[:, None], D, ROTATED)
+    values = tl.load(keys + D + d, live, 0.0)
+    scores = tl.where(visible[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * D**-0.5, -float("inf"))
+    higher = tl.maximum(peak, tl.max(scores, 1))
+    weights = tl.exp(scores - higher[:, None])
+    decay = tl.exp(peak - higher)
+    acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
+    return higher, total * decay + tl.sum(weights, 1), acc
+
+
+@triton.jit
+def _attend_head(
+    own, in_page, row, ROTATION, back, ahead, SIZE: tl.constexpr, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
+    BT: tl.constexpr, ROTATED: tl.constexpr,
 ):  # fmt: skip
-    """One head of one tile of a window. It reads only the keys that some frame of the tile can see."""
-    begin(PDL)
-    first = tl.program_id(0) * BT
-    head = tl.program_id(1)
-    window = tl.program_id(2)
-    rows = first + tl.arange(0, BT)[:, None]
+    """`own` points to each frame's query, `in_page` to its key in page 0, and `row` to an `operands.Block`."""
+    t = tl.arange(0, BT)[:, None]
     d = tl.arange(0, BD)[None, :]
-    base = QKV + (window * frames * H + head) * 3 * D + d
-    mine = (rows < frames) & (d < D)
-    wait(PDL)
-    low = tl.maximum(first // BLOCK - back, 0) * BLOCK
-    high = tl.minimum(((first + BT - 1) // BLOCK + ahead + 1) * BLOCK, tl.load(LENGTHS + window).to(tl.int32))
-    earliest = (rows // BLOCK - back) * BLOCK
-    latest = tl.minimum((rows // BLOCK + ahead + 1) * BLOCK, high)
-    q = tl.load(base + rows * (3 * H * D), mine, 0.0)
+    index = tl.load(row)
+    cached = tl.load(row + 1)
+    length = tl.load(row + 2)
+    q = _load_head(own, d, (t < SIZE) & (d < D), ROTATION, index * SIZE + t, D, ROTATED)
     peak = tl.full((BT,), -1e30, tl.float32)
     total = tl.zeros((BT,), tl.float32)
     acc = tl.zeros((BT, BD), tl.float32)
-    for start in range(low, high, BT):
-        t = start + tl.arange(0, BT)
-        at = base + t[:, None] * (3 * H * D)
-        live = (t[:, None] < high) & (d < D)
-        keys = tl.load(at + D, live, 0.0)
-        values = tl.load(at + 2 * D, live, 0.0)
-        visible = (t[None, :] >= earliest) & (t[None, :] < latest)
-        scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -float("inf"))
-        higher = tl.maximum(peak, tl.max(scores, 1))
-        weights = tl.exp(scores - higher[:, None])
-        decay = tl.exp(peak - higher)
-        acc = tl.dot(weights.to(values.dtype), values, acc * decay[:, None], input_precision="ieee")
-        peak = higher
-        total = total * decay + tl.sum(weights, 1)
-    tl.store(OUT + ((window * frames + rows) * H + head) * D + d, acc / tl.maximum(total, 1e-30)[:, None], mine)
+    low = tl.maximum(index - back, 0)
+    if in_page is not None:
+        for seen in range(low, cached):
+            keys = in_page + tl.load(row + 6 + seen) * (4 * SIZE * H * D)
+            peak, total, acc = _take_block(q, peak, total, acc, keys, seen, length, ROTATION, SIZE, D, ROTATED)
+    for seen in range(tl.maximum(low, cached), tl.minimum(index + ahead + 1, tl.cdiv(length, SIZE))):
+        keys = own + D + (seen - index) * (3 * SIZE * H * D)
+        peak, total, acc = _take_block(q, peak, total, acc, keys, seen, length, ROTATION, SIZE, D, ROTATED)
+    return acc / tl.maximum(total, 1e-30)[:, None]
 
 
-@triton.jit(do_not_specialize=["frames"])
-def _mix_grouped(
-    X, W, BIAS, Y, frames, N: tl.constexpr, G: tl.constexpr, TAPS: tl.constexpr, BG: tl.constexpr, BT: tl.constexpr,
-    PDL: tl.constexpr,
+@triton.jit(do_not_specialize=["count", "back", "ahead"])
+def _attend(
+    QKV, ROTATION, BLOCKS, CACHE, OUT, count, back, ahead, COLUMNS: tl.constexpr, SIZE: tl.constexpr, H: tl.constexpr,
+    D: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One group of G channels, for one tile of a window."""
+    """One head of one block, guided or free. The first head takes longest, so it starts first."""
     begin(PDL)
-    rows = tl.program_id(0) * BT + tl.arange(0, BT)[:, None]
+    at = tl.program_id(0)
+    head = tl.program_id(1)
+    t = tl.arange(0, BT)[:, None]
+    d = tl.arange(0, BD)[None, :]
+    mine = (t < SIZE) & (d < D)
+    row = BLOCKS + at % count * COLUMNS
+    own = QKV + ((at * SIZE + t) * H + head) * (3 * D)
+    in_page = None
+    wait(PDL)
+    if CACHE is not None:
+        in_page = CACHE + ((at // count * SIZE + t) * H + head) * (2 * D)
+        keep = tl.load(row + 4)
+        if keep > 0:
+            for part in tl.static_range(2):
+                pair = tl.load(own + (1 + part) * D + d, mine)
+                tl.store(in_page + keep * (4 * SIZE * H * D) + part * D + d, pair, mine)
+    if head == 0:
+        mixed = _attend_head(own, in_page, row, ROTATION, back, ahead, SIZE, H, D, BD, BT, True)
+    else:
+        mixed = _attend_head(own, in_page, row, ROTATION, back, ahead, SIZE, H, D, BD, BT, False)
+    tl.store(OUT + ((at * SIZE + t) * H + head) * D + d, mixed, mine)
+
+
+@triton.jit
+def _mix_grouped(
+    X, W, BIAS, Y, SIZE: tl.constexpr, N: tl.constexpr, G: tl.constexpr, TAPS: tl.constexpr, BG: tl.constexpr,
+    BT: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One group of G channels, for one block."""
+    begin(PDL)
+    rows = tl.arange(0, BT)[:, None]
     first = tl.program_id(1) * G
     g = tl.arange(0, BG)
-    cells = (tl.program_id(2) * frames + rows) * N + first + g[None, :]
-    live = (rows < frames) & (g[None, :] < G)
+    live = (rows < SIZE) & (g[None, :] < G)
+    xs = X + (tl.program_id(0) * (SIZE + TAPS - 1) + rows) * N + first + g[None, :]
     ws = W + (first + tl.minimum(g, G - 1))[:, None] * (TAPS * G) + g[None, :]
     acc = tl.zeros((BT, BG), tl.float32)
     wait(PDL)
     for tap in range(TAPS):
-        x = tl.load(X + cells - (TAPS - 1 - tap) * N, live & (rows >= TAPS - 1 - tap), 0.0)
+        x = tl.load(xs + tap * N, live, 0.0)
         acc = tl.dot(x, tl.trans(tl.load(ws + tap * G, g[None, :] < G, 0.0)), acc, input_precision="ieee")
     acc += tl.load(BIAS + first + g, g < G, 0.0)[None, :]
     grown = tl.exp(tl.minimum(acc, 20.0))
-    tl.store(Y + cells, acc * (1 - 2 / (grown * (grown + 2) + 2)), live)  # mish
-
-
-@triton.jit
-def _snake(x, frequency, amplitude):
-    wave = tl.sin(x * frequency)
-    return x + amplitude * wave * wave
-
-
-@triton.jit(do_not_specialize=["channels", "samples"])
-def _double(X, LENGTHS, TAPS, SNAKE, Y, channels, samples, HALF: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr):
-    """Each input gives an even and an odd output, from every other one of the 2 * HALF taps."""
-    begin(PDL)
-    row = tl.program_id(0)
-    t = tl.program_id(1) * BT + tl.arange(0, BT)
-    wait(PDL)
-    last = tl.load(LENGTHS + row // channels).to(tl.int32) - 1
-    even = tl.zeros((BT,), tl.float32)
-    odd = tl.zeros((BT,), tl.float32)
-    for tap in tl.static_range(HALF + 1):
-        x = 2 * tl.load(X + row * samples + tl.minimum(tl.maximum(t + tap - HALF // 2, 0), last))
-        if tap < HALF:
-            even += x * tl.load(TAPS + 2 * tap)
-        if tap > 0:
-            odd += x * tl.load(TAPS + 2 * tap - 1)
-    frequency = tl.load(SNAKE + row % channels)
-    amplitude = tl.load(SNAKE + channels + row % channels)
-    tl.store(Y + 2 * (row * samples + t), _snake(even, frequency, amplitude), t < samples)
-    tl.store(Y + 2 * (row * samples + t) + 1, _snake(odd, frequency, amplitude), t < samples)
-
-
-@triton.jit(do_not_specialize=["channels", "samples"])
-def _halve(X, LENGTHS, TAPS, Y, channels, samples, HALF: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr):
-    begin(PDL)
-    row = tl.program_id(0)
-    t = tl.program_id(1) * BT + tl.arange(0, BT)
-    wait(PDL)
-    length = tl.load(LENGTHS + row // channels).to(tl.int32)
-    total = tl.zeros((BT,), tl.float32)
-    for tap in tl.static_range(2 * HALF):
-        at = tl.minimum(tl.maximum(2 * t + tap + 1 - HALF, 0), 2 * length - 1)
-        total += tl.load(X + 2 * row * samples + at) * tl.load(TAPS + tap)
-    tl.store(Y + row * samples + t, tl.where(t < length, total, 0.0), t < samples)
+    mish = acc * (1 - 2 / (grown * (grown + 2) + 2))
+    tl.store(Y + (tl.program_id(0) * SIZE + rows) * N + first + g[None, :], mish, live)
 
 
 def adaptive_norm(
@@ -162,33 +148,22 @@ def adaptive_norm(
     return y
 
 
-def block_attention(qkv: Tensor, angles: Tensor, lengths: Tensor, size: int, back: int, ahead: int) -> Tensor:
-    windows, frames, heads, _, head = qkv.shape
-    out = qkv.new_empty(windows, frames, heads * head)
-    reach = (min(back, frames), min(ahead, frames))
-    launch(_rotate, (windows * frames,), qkv, angles, frames, 3 * heads * head, head, block(head), warps=1)
-    grid = (triton.cdiv(frames, TILE), heads, windows)
-    shape = (size, heads, head, block(head), TILE)
-    launch(_attend, grid, qkv, lengths, out, frames, *reach, *shape, stages=2)
+def block_attention(
+    qkv: Tensor, rotation: Tensor, blocks: Tensor, cache: Tensor | None, back: int, ahead: int
+) -> Tensor:
+    halves, size, heads, _, head = qkv.shape
+    out = qkv.new_empty(halves, size, heads * head)
+    reach = min(back, len(rotation)), min(ahead, len(rotation))
+    shape = blocks.shape[1], size, heads, head, block(head), block(size)
+    operands = qkv, rotation, blocks, cache, out, len(blocks), *reach, *shape
+    launch(_attend, (halves, heads), *operands, warps=4 if size > 32 else 2, stages=1 if cache is None else 2)
     return out
 
 
 def mix_grouped(x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-    (windows, frames, width) = x.shape
-    (_, taps, group) = weight.shape
-    y = torch.empty_like(x)
-    grid = triton.cdiv(frames, TILE), width // group, windows
-    launch(_mix_grouped, grid, x, weight, bias, y, frames, width, group, taps, block(group), TILE, stages=3)
-    return y
-
-
-def smooth_snake(x: Tensor, lengths: Tensor, snake: Tensor, taps: Tensor) -> Tensor:
-    (rows, channels, samples) = x.shape
-    x = x.contiguous()
-    doubled = x.new_empty(rows, channels, 2 * samples)
-    y = torch.empty_like(x)
-    grid = (rows * channels, triton.cdiv(samples, SAMPLES))
-    shape = (channels, samples, len(taps) // 2, SAMPLES)
-    launch(_double, grid, x, lengths, taps, snake, doubled, *shape)
-    launch(_halve, grid, doubled, lengths, taps, y, *shape)
+    (width, taps, group) = weight.shape
+    size = x.shape[1] - taps + 1
+    y = x.new_empty(len(x), size, width)
+    shape = size, width, group, taps, block(group), block(size)
+    launch(_mix_grouped, (len(x), width // group), x, weight, bias, y, *shape, stages=3)
     return y

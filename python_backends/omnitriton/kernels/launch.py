@@ -92,3 +92,11 @@ def geglu(pairs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
     """With GELU's tanh form, written as a sigmoid."""
     gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
     return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+
+
+@triton.jit
+def sine(x, FAST: tl.constexpr):
+    if FAST:
+        return tl.inline_asm_elementwise("sin.approx.f32 $0, $1;", "=f,f", [x], dtype=tl.float32, is_pure=True, pack=1)
+    else:
+        return tl.sin(x)

@@ -7,6 +7,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 PAGE = 16  # positions in a page of the KV cache
+LARGEST_HALF = 65504.0
 
 Epilogue = Literal["store", "add", "swiglu", "geglu", "logits"]
 GATED = ("swiglu", "geglu")  # these halve the outputs
@@ -105,3 +106,28 @@ class Frame(IntEnum):
     OFFSET = 1  # its index in its chunk
     POSITION = 2  # its index in its stream
     LAST = 3  # 1 if it ends its chunk; padding never does
+
+
+class Block(IntEnum):
+    """The columns of the int32 row that places one block of a flow's frames in a call. Padding is all zeros.
+
+    A window's first blocks may be in pages of a cache, and the rest lie end to end in the call. No page is 0.
+    """
+
+    INDEX = 0  # in its window
+    CACHED = 1  # the window's blocks that are in pages
+    LENGTH = 2  # the window's frames, with those
+    KNOWN = 3  # 1 if it has been solved before, and is only context
+    KEEP = 4  # the page that it is to be written to
+    LAST_PAGE = 5  # of the window's
+    PAGES = 6  # from here on, each of them
+
+
+@dataclass(frozen=True)
+class WindowConv:
+    """A convolution over [windows, time, channels] that keeps the length, with zeros past both ends."""
+
+    weight: Tensor  # [outputs, taps, inputs], in the dtype of its input
+    bias: Tensor  # float32, as its output is
+    before: int  # how far its first tap reaches back
+    dilation: int = 1

@@ -1,19 +1,21 @@
-"""What HiFi-GAN's descendants share, over [batch, channels, time]: snakes, and residual blocks of several reaches."""
+"""What HiFi-GAN's descendants share: snakes, and residual blocks of several reaches."""
 
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnitriton.kernels.operands import WindowConv
 from omnitriton.layers.weights import Weights
-from omnitriton.ops.flow import apply_snake
-
-Activation = Callable[[Tensor, Tensor], Tensor]  # takes a signal, and each row's length in it
+from omnitriton.ops.device import Device
 
 
 class Convolution(NamedTuple):
+    """Over [batch, channels, time]."""
+
     weight: Tensor
     bias: Tensor
     before: int  # zeros on each side
@@ -35,41 +37,58 @@ def convolution(weights: Weights, outputs: int, inputs: int, taps: int, causal: 
     return Convolution(weight, weights.take("bias", outputs), reach - after, after, dilation)
 
 
-class Snake:
-    def __init__(self, frequency: Tensor, damping: Tensor) -> None:
-        self.factors = torch.stack([frequency, 1 / (damping + 1e-9)])[..., None]
+def product_dtype(device: Device) -> torch.dtype:
+    """Of the residual blocks' convolutions. float16 is as precise as TF32, and all else stays in float32."""
+    return torch.float16 if device.is_cuda and device.dtype != torch.float32 else torch.float32
 
-    def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return apply_snake(x, self.factors)
+
+class Snake:
+    """Over float32 [batch, time, channels]."""
+
+    def __init__(self, device: Device, frequency: Tensor, damping: Tensor) -> None:
+        self.ops = device.ops
+        self.factors = torch.stack([frequency, 1 / (damping + 1e-9)])
+
+    def __call__(self, x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.ops.snake(x, self.factors, dtype)
+
+
+class BlockKind(NamedTuple):
+    """What all of a vocoder's residual blocks share."""
+
+    causal: bool
+    snake: Callable[[Weights, int, int, int], Snake]  # loads, for some channels, a unit's first or second (0 or 1)
+    dtype: torch.dtype
 
 
 class ResidualBlock:
-    """`activation` loads the first or the second (0 or 1) of a unit's two."""
+    """Over float32 [batch, time, channels]."""
 
-    def __init__(
-        self,
-        weights: Weights,
-        channels: int,
-        taps: int,
-        dilations: Sequence[int],
-        causal: bool,
-        activation: Callable[[Weights, int, int, int], Activation],
-    ) -> None:
+    def __init__(self, weights: Weights, channels: int, taps: int, dilations: Sequence[int], kind: BlockKind) -> None:
+        def layer(own: Weights, dilation: int) -> WindowConv:
+            saved = convolution(own, channels, channels, taps, kind.causal, dilation)
+            return WindowConv(saved.weight.mT.contiguous().to(kind.dtype), saved.bias, saved.before, dilation)
+
+        self._ops = weights.device.ops
+        self._dtype = kind.dtype
         self._units = [
             (
-                activation(weights, channels, at, 0),
-                convolution(weights / "convs1" / at, channels, channels, taps, causal, dilation),
-                activation(weights, channels, at, 1),
-                convolution(weights / "convs2" / at, channels, channels, taps, causal),
+                kind.snake(weights, channels, at, 0),
+                layer(weights / "convs1" / at, dilation),
+                kind.snake(weights, channels, at, 1),
+                layer(weights / "convs2" / at, 1),
             )
             for at, dilation in enumerate(dilations)
         ]
 
     def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
         for first, wide, second, narrow in self._units:
-            x = narrow(second(wide(first(x, lengths)), lengths)).add_(x)
+            inner = self._ops.window_conv(first(x, lengths, self._dtype), wide)
+            x = self._ops.window_conv(second(inner, lengths, self._dtype), narrow, x)
         return x
 
 
 def blend(blocks: list[ResidualBlock], x: Tensor, lengths: Tensor) -> Tensor:
-    return torch.stack([block(x, lengths) for block in blocks]).mean(0)
+    """The mean of their outputs, for [batch, channels, time]."""
+    x = x.mT.contiguous()
+    return reduce(Tensor.add_, [block(x, lengths) for block in blocks]).div_(len(blocks)).mT

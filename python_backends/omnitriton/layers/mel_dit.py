@@ -1,5 +1,6 @@
 """The diffusion transformer that flow-matching voices share: it attends by blocks, and rotates its first head only."""
 
+import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -7,11 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnitriton.kernels.operands import Block, Linear
 from omnitriton.layers.ode_solver import Solver
 from omnitriton.layers.weights import Weights
 
 TIME_FEATURES = 256
 EPS = 1e-6
+LONGEST_WINDOW = 4096  # frames
 
 Affine = tuple[Tensor, Tensor]
 
@@ -48,7 +51,7 @@ def affine(weights: Weights, outputs: int, inputs: int) -> Affine:
 
 
 class MelDiT:
-    """Owns the weights, and no stream's state. The code2wav stage's engine thread runs it.
+    """Owns the weights, and any pages of solved blocks. The code2wav stage's engine thread runs it.
 
     `weights` are float32, and so is everything but the layers' products, which are in `dtype`.
 
@@ -64,30 +67,47 @@ class MelDiT:
         self._layers = [self._layer(weights / "transformer_blocks" / at, times) for at in range(len(shape.reaches))]
         self._last_modulation = self._modulation(weights / "norm_out", times, 2, scales=slice(0, 1))
         self._last = affine(weights / "proj_out", shape.mels, shape.width)
-        self._rates = (10_000 ** -(torch.arange(0, shape.head, 2) / shape.head)).to(weights.device.place)
+        self._rotation = _rotation(shape.head).to(weights.device.place)
+        self._device = weights.device
+        self._cache: Tensor | None = None
 
-    def solve(self, embed: Callable[[Tensor], Tensor], path: Tensor, known: Tensor, lengths: Tensor) -> Tensor:
-        """As `Solver`, for windows that each start a block. `embed` makes the first layer's input from a point."""
-        angles = torch.arange(path.shape[1], device=path.device)[:, None] * self._rates
-        lengths = lengths.repeat(2)
+    @property
+    def page_bytes(self) -> int:
+        return math.prod(self._cache_shape(1)) * self._dtype.itemsize
+
+    def allocate(self, pages: int) -> None:
+        """A page holds one block's keys and values, at every evaluation."""
+        self._cache = self._device.empty(*self._cache_shape(pages), dtype=self._dtype)
+
+    def _cache_shape(self, pages: int) -> tuple[int, ...]:
+        shape = self.shape
+        return len(self.solver.times), len(self._layers), pages, 2, shape.block, shape.heads, 2, shape.head
+
+    def solve(self, embed: Callable[[Tensor, int], Tensor], path: Tensor, blocks: Tensor) -> Tensor:
+        """As `Solver`, with a row of `Block` for each in the batch.
+
+        `embed` makes the first layer's input from a point, and the evaluation's index.
+        """
+        ops = self._ops
 
         def velocity(point: Tensor, at: int) -> Tensor:
-            x = embed(point)
+            x = embed(point, at)
             branch = None  # each gated branch joins `x` in the norm that follows it
             gate = None
-            for layer, reach in zip(self._layers, self.shape.reaches, strict=True):
+            for index, (layer, reach) in enumerate(zip(self._layers, self.shape.reaches, strict=True)):
                 shift, scale, first_gate, second_shift, second_scale, second_gate = layer.modulation[at]
-                qkv = F.linear(self._ops.adaptive_norm(x, branch, gate, scale, shift, EPS, self._dtype), *layer.qkv)
+                cache = None if self._cache is None else self._cache[at, index]
+                qkv = F.linear(ops.adaptive_norm(x, branch, gate, scale, shift, EPS, self._dtype), *layer.qkv)
                 qkv = qkv.unflatten(-1, (self.shape.heads, 3, -1))
-                branch = F.linear(self._ops.block_attention(qkv, angles, lengths, self.shape.block, *reach), *layer.out)
-                normed = self._ops.adaptive_norm(x, branch, first_gate, second_scale, second_shift, EPS, self._dtype)
-                wide = F.gelu(F.linear(normed, *layer.widen), approximate="tanh")
-                branch = F.linear(wide, *layer.narrow)
+                branch = F.linear(ops.block_attention(qkv, self._rotation, blocks, cache, *reach), *layer.out)
+                normed = ops.adaptive_norm(x, branch, first_gate, second_scale, second_shift, EPS, self._dtype)
+                wide = ops.gelu_product(normed.flatten(0, 1), Linear(*layer.widen), tanh=True)
+                branch = F.linear(wide, *layer.narrow).view_as(x)
                 gate = second_gate
             scale, shift = self._last_modulation[at]
-            return F.linear(self._ops.adaptive_norm(x, branch, gate, scale, shift, EPS, x.dtype), *self._last)
+            return F.linear(ops.adaptive_norm(x, branch, gate, scale, shift, EPS, x.dtype), *self._last)
 
-        return self.solver(velocity, path, known)
+        return self.solver(velocity, path, blocks[:, Block.KNOWN, None] != 0)
 
     def _layer(self, weights: Weights, times: Tensor) -> _Layer:
         shape = self.shape
@@ -115,3 +135,10 @@ def _embed_times(weights: Weights, width: int, times: list[float]) -> Tensor:
     features = torch.cat([angles.sin(), angles.cos()], 1).to(weights.device.place)
     hidden = F.silu(F.linear(features, *affine(weights / 0, width, TIME_FEATURES)))
     return F.silu(F.linear(hidden, *affine(weights / 2, width, width)))
+
+
+def _rotation(head: int) -> Tensor:
+    """As `block_attention` takes it."""
+    angles = torch.arange(LONGEST_WINDOW)[:, None] * 10_000 ** -(torch.arange(0, head, 2) / head)
+    signed = torch.stack([-angles.sin(), angles.sin()], 2).flatten(1)
+    return torch.stack([angles.cos().repeat_interleave(2, 1), signed], 1)

@@ -4,6 +4,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnitriton.kernels.operands import LARGEST_HALF, Block, WindowConv
+
 
 class FlowOps:
     """Part of `PlainOps`. It has no state, so any thread may use it."""
@@ -23,45 +25,81 @@ class FlowOps:
             x.addcmul_(branch, gate)
         return F.layer_norm(x, x.shape[-1:], scale, shift, eps).to(dtype)
 
-    def block_attention(self, qkv: Tensor, angles: Tensor, lengths: Tensor, size: int, back: int, ahead: int) -> Tensor:
-        """A frame sees its own block of `size`, and that many blocks `back` and `ahead`, within its window's length.
+    def block_attention(
+        self, qkv: Tensor, rotation: Tensor, blocks: Tensor, cache: Tensor | None, back: int, ahead: int
+    ) -> Tensor:
+        """A frame sees its own block, and that many blocks `back` and `ahead`, within its window's length.
 
-        `qkv` is [windows, frames, heads, 3, head]. The first head's query and key are rotated in place, by `angles`
-        [frames, head / 2]. Rows past a window's length mean nothing.
+        `qkv` is [2 * blocks, frames, heads, 3, head]: guided, and then free. `blocks` has a row of `Block` for each,
+        and `cache` is [pages, 2, frames, heads, 2, head]. The first head's queries and keys are rotated: `rotation` is
+        [positions, 2, head], what multiplies each element and what multiplies the other of its pair.
         """
-        first = qkv[:, :, 0, :2]
-        turn = torch.polar(torch.ones_like(angles), angles)[:, None]
-        pairs = torch.view_as_complex(first.float().unflatten(-1, (-1, 2)))
-        first.copy_(torch.view_as_real(pairs * turn).flatten(-2))
-        frames = torch.arange(qkv.shape[1], device=qkv.device)
-        distance = frames // size - frames[:, None] // size
-        visible = (distance >= -back) & (distance <= ahead) & (frames < lengths[:, None, None, None])
-        q, k, v = qkv.permute(3, 0, 2, 1, 4)
-        return F.scaled_dot_product_attention(q, k, v, visible).transpose(1, 2).flatten(2)
+        size = qkv.shape[1]
+        halves = qkv.unflatten(0, (2, -1))
+        out = torch.zeros_like(halves[..., 0, :])
+        for at, row in enumerate(blocks.tolist()):
+            cached = row[Block.CACHED]
+            length = row[Block.LENGTH]
+            if cache is not None and row[Block.KEEP]:
+                cache[row[Block.KEEP]] = halves[:, at, :, :, 1:]
+            if not length or row[Block.INDEX] != cached:
+                continue
+            own = slice(at, at + -(-length // size) - cached)
+            pages = [] if cache is None else [cache[page] for page in row[Block.PAGES :][:cached]]
+            pairs = torch.cat([*pages, halves[:, own, :, :, 1:].flatten(1, 2)], 1)[:, :length]
+            queries = _rotated(halves[:, own, :, :, 0].flatten(1, 2), rotation[cached * size :])
+            keys = _rotated(pairs[..., 0, :], rotation)
+            indices = torch.arange(cached * size + queries.shape[2], device=qkv.device) // size
+            distance = indices[:length] - indices[cached * size :, None]
+            visible = (distance >= -back) & (distance <= ahead)
+            mixed = F.scaled_dot_product_attention(queries, keys, pairs[..., 1, :].transpose(1, 2), visible)
+            out[:, own] = mixed.transpose(1, 2).unflatten(1, (-1, size))
+        return out.flatten(0, 1).flatten(2)
 
     def mix_grouped(self, x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """Mish of a causal convolution over [windows, frames, width]. `weight` is [width, taps, a group's channels]."""
-        width, taps, group = weight.shape
-        return F.mish(F.conv1d(F.pad(x.mT, (taps - 1, 0)), weight.mT, bias, groups=width // group)).mT
+        """Mish of an unpadded convolution over [blocks, frames, width]. `weight` is [width, taps, a group's width]."""
+        return F.mish(F.conv1d(x.mT, weight.mT, bias, groups=len(weight) // weight.shape[2])).mT
 
-    def smooth_snake(self, x: Tensor, lengths: Tensor, snake: Tensor, taps: Tensor) -> Tensor:
-        """`snake` at twice the rate of `x` [rows, channels, samples], between two uses of one low-pass filter.
+    def window_conv(self, x: Tensor, layer: WindowConv, residual: Tensor | None = None) -> Tensor:
+        after = (layer.weight.shape[1] - 1) * layer.dilation - layer.before
+        padded = F.pad(x.mT, (layer.before, after)).float()
+        y = F.conv1d(padded, layer.weight.mT.float(), layer.bias, dilation=layer.dilation).mT
+        return y if residual is None else y.add_(residual)
 
-        The filter is symmetric. It repeats a row's end samples, and the result is zero past its length.
+    def snake(self, x: Tensor, factors: Tensor, dtype: torch.dtype) -> Tensor:
+        """Over float32 [..., channels]. `factors` is [2, channels]: each one's frequency, and its amplitude."""
+        return _narrowed(_snake(x, factors), dtype)
+
+    def smooth_snake(self, x: Tensor, lengths: Tensor, factors: Tensor, taps: Tensor, dtype: torch.dtype) -> Tensor:
+        """`snake` at twice the rate of `x` [windows, samples, channels], between two uses of one low-pass filter.
+
+        The filter is symmetric. It repeats a window's end samples, and the result is zero past its length.
         """
-        channels = x.shape[1]
+        channels = x.shape[2]
         half = len(taps) // 2
         phases = 2 * F.pad(taps, (1, 1)).view(-1, 2).T.flip(0)  # for the even outputs, and for the odd ones
         up = phases.repeat(channels, 1)[:, None]
         down = taps.repeat(channels, 1, 1)
-        doubled = F.conv1d(_extend(x, lengths, half // 2, half // 2), up, groups=channels)
-        doubled = apply_snake(doubled.unflatten(1, (channels, 2)).mT.flatten(2), snake)
-        return within(F.conv1d(_extend(doubled, 2 * lengths, half - 1, half), down, stride=2, groups=channels), lengths)
+        doubled = F.conv1d(_extend(x.mT, lengths, half // 2, half // 2), up, groups=channels)
+        doubled = _snake(doubled.unflatten(1, (channels, 2)).mT.flatten(2), factors[..., None])
+        halved = F.conv1d(_extend(doubled, 2 * lengths, half - 1, half), down, stride=2, groups=channels)
+        return _narrowed(within(halved, lengths).mT, dtype)
 
 
-def apply_snake(x: Tensor, snake: Tensor) -> Tensor:
-    """`snake` is [2, channels, 1]: each channel's frequency, and its amplitude."""
-    return torch.addcmul(x, (x * snake[0]).sin_().square_(), snake[1])
+def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
+    """[windows, frames, heads, head] to [windows, heads, frames, head]."""
+    first = x[:, :, 0].float()
+    own, other = rotation[: x.shape[1]].unbind(1)
+    turned = first * own + first.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * other
+    return torch.cat([turned.to(x.dtype)[:, :, None], x[:, :, 1:]], 2).transpose(1, 2)
+
+
+def _snake(x: Tensor, factors: Tensor) -> Tensor:
+    return torch.addcmul(x, (x * factors[0]).sin_().square_(), factors[1])
+
+
+def _narrowed(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.clamp(-LARGEST_HALF, LARGEST_HALF).half() if dtype == torch.float16 else x.to(dtype)
 
 
 def within(x: Tensor, lengths: Tensor) -> Tensor:

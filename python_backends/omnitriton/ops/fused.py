@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from omnitriton.kernels import attention as paged_attention
-from omnitriton.kernels import conv, encoder, experts, flow, joint, linear, plans, sampling
+from omnitriton.kernels import conv, encoder, experts, flow, hifigan, joint, linear, plans, sampling
 from omnitriton.kernels.operands import Conv, Epilogue, Experts, Linear
 from omnitriton.ops.plain import PlainOps
 
@@ -31,7 +31,9 @@ class FusedOps(PlainOps):
     adaptive_norm = staticmethod(flow.adaptive_norm)
     block_attention = staticmethod(flow.block_attention)
     mix_grouped = staticmethod(flow.mix_grouped)
-    smooth_snake = staticmethod(flow.smooth_snake)
+    window_conv = staticmethod(hifigan.window_conv)
+    snake = staticmethod(hifigan.snake)
+    smooth_snake = staticmethod(hifigan.smooth_snake)
 
     modulate = staticmethod(joint.modulate)
     qk_norm_rope = staticmethod(joint.qk_norm_rope)

@@ -255,6 +255,8 @@ class Progress(Body, frozen=True):
 class Consumed(Body, frozen=True):
     """To the stage before, by way of the front: one of its chunks has been worked through."""
 
+    wanted: int = 0  # from a flow: the codes that it must have been sent, in all, for its next chunk
+
 
 class Missing(Body, frozen=True):
     """Encoder to front: it needs a file that was left out. An `Upload` answers it."""

@@ -85,6 +85,7 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     enable_prefix_caching: bool = True
     enforce_eager: bool = False
     encoder_cache_bytes: Annotated[int, msgspec.Meta(ge=0)] = 1 << 30
+    flow_cache_bytes: Annotated[int, msgspec.Meta(ge=0)] = 2 << 30
     image_pixel_budget: Positive = 1 << 21  # these two are what a chat's media are scaled down to
     video_pixel_budget: Positive = 1 << 24  # over all the frames that are kept
     loras: str = ""

@@ -55,8 +55,8 @@ class Port:
         self._forwarded = True
         self._put(self._next, body)
 
-    def acknowledge(self) -> None:
-        self._put(self._previous, Consumed())
+    def acknowledge(self, wanted: int = 0) -> None:
+        self._put(self._previous, Consumed(wanted))
 
     def finish(self, reason: Reason = "stop", usage: tuple[int, int] | None = None) -> None:
         if self._forwarded:

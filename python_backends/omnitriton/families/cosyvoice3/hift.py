@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnitriton.families.cosyvoice3.config import Hift
-from omnitriton.layers.hifigan import Convolution, ResidualBlock, Snake, blend, convolution
+from omnitriton.layers.hifigan import BlockKind, Convolution, ResidualBlock, Snake, blend, convolution
 from omnitriton.layers.mel_dit import affine
 from omnitriton.layers.weights import Weights
 from omnitriton.ops.flow import within
@@ -71,11 +71,11 @@ class Source:
 
 def _snake(weights: Weights, channels: int, unit: int, which: int) -> Snake:
     alpha = weights.take(f"activations{which + 1}.{unit}.alpha", channels)
-    return Snake(alpha, alpha)
+    return Snake(weights.device, alpha, alpha)
 
 
 class _Stage:
-    def __init__(self, weights: Weights, config: Hift, at: int) -> None:
+    def __init__(self, weights: Weights, config: Hift, at: int, kind: BlockKind) -> None:
         channels = config.base_channels >> at + 1
         bins = config.istft_params.n_fft + 2
         self.stride = config.upsample_rates[at]
@@ -86,10 +86,10 @@ class _Stage:
         down = convolution(weights / "source_downs" / at, channels, bins, 2 * coarser if coarser > 1 else 1, True)
         self.down = Convolution(down.weight, down.bias, coarser - 1, 0, stride=coarser)
         sizes = config.source_resblock_kernel_sizes[at], config.source_resblock_dilation_sizes[at]
-        self.source = ResidualBlock(weights / "source_resblocks" / at, channels, *sizes, True, _snake)
+        self.source = ResidualBlock(weights / "source_resblocks" / at, channels, *sizes, kind)
         kinds = list(zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True))
         self.blocks = [
-            ResidualBlock(weights / "resblocks" / index, channels, *sizes, True, _snake)
+            ResidualBlock(weights / "resblocks" / index, channels, *sizes, kind)
             for index, sizes in enumerate(kinds, at * len(kinds))
         ]
 
@@ -97,13 +97,14 @@ class _Stage:
 class Filter:
     """Owns the upsampling stages' weights and the STFT's matrices. The code2wav engine thread runs it."""
 
-    def __init__(self, weights: Weights, config: Hift) -> None:
+    def __init__(self, weights: Weights, config: Hift, dtype: torch.dtype) -> None:
         self._config = config
+        kind = BlockKind(True, _snake, dtype)
         size = config.istft_params.n_fft
         ahead = config.conv_pre_look_right
         first = convolution(weights / "conv_pre", config.base_channels, config.in_channels, ahead + 1, True)
         self._first = first._replace(before=0, after=ahead)
-        self._stages = [_Stage(weights, config, at) for at in range(len(config.upsample_rates))]
+        self._stages = [_Stage(weights, config, at, kind) for at in range(len(config.upsample_rates))]
         self._last = convolution(weights / "conv_post", size + 2, config.base_channels >> len(self._stages), 7, True)
         window = torch.hann_window(size)
         bins = torch.eye(size // 2 + 1)
@@ -121,7 +122,7 @@ class Filter:
             x = stage.upsample(F.leaky_relu(x, self._config.lrelu_slope).repeat_interleave(stage.stride, 2))
             if stage is self._stages[-1]:
                 x = F.pad(x, (1, 0), "reflect")
-            x = blend(stage.blocks, x + stage.source(stage.down(spectrum), lengths), lengths)
+            x = blend(stage.blocks, x + blend([stage.source], stage.down(spectrum), lengths), lengths)
         magnitude, phase = self._last(F.leaky_relu(x)).chunk(2, 1)
         magnitude = magnitude.exp().clamp(max=100)
         phase = phase.sin()

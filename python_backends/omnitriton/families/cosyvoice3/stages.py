@@ -37,8 +37,9 @@ def code2wav(context: StageContext[CosyVoice3]) -> Worker:
     family = context.family
     device = context.open_device()
     flow, hift = (open_pickle(context.checkpoint, device, name) for name in ("flow.pt", "hift.pt"))
-    return flow_matching.FlowCodecWorker(Token2Wav(flow, hift, family.config), family.capabilities)
+    codec = Token2Wav(flow, hift, family.config)
+    return flow_matching.FlowCodecWorker(codec, family.capabilities, context.settings.flow_cache_bytes)
 
 
 def code2wav_need(family: CosyVoice3, device: Device) -> MemoryNeed:
-    return flow_matching.NEED
+    return MemoryNeed(flow_matching.NEED.fixed + family.settings.flow_cache_bytes)

@@ -1,18 +1,21 @@
 """CosyVoice3's code2wav stage: ten Euler steps of a DiT make two frames of each code, and HiFT plays them."""
 
+import hashlib
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from omnitriton.families.cosyvoice3.config import Config
 from omnitriton.families.cosyvoice3.hift import PITCH_LOOKAHEAD, Filter, Source, filter_rows
-from omnitriton.layers.hifigan import convolution
+from omnitriton.kernels.operands import Block
+from omnitriton.layers.hifigan import convolution, product_dtype
 from omnitriton.layers.mel_dit import MelDiT, Reach, Shape, affine
 from omnitriton.layers.ode_solver import EULER, Solver
 from omnitriton.layers.weights import Weights
 from omnitriton.loading.models import in_float32
-from omnitriton.protocol.errors import RequestError
-from omnitriton.protocol.messages import Array, Code2WavRequest
+from omnitriton.protocol.errors import RequestError, SetupError
+from omnitriton.protocol.messages import Array, Code2WavRequest, encode
 from omnitriton.protocol.parameters import LARGEST
 from omnitriton.stages.arrays import to_tensor
 from omnitriton.stages.code2wav.flow_matching import Chunking, FlowCodec, Voice
@@ -32,6 +35,7 @@ class Token2Wav(FlowCodec):
         own = config.flow
         dit = own.decoder.estimator
         self._dtype = flow.device.dtype
+        vocoder_dtype = product_dtype(hift.device)
         flow = in_float32(flow)
         hift = in_float32(hift)
         mels = own.output_size
@@ -43,7 +47,7 @@ class Token2Wav(FlowCodec):
         self.device = flow.device
         self.dit = MelDiT(estimator, shape, solver, self._dtype)
         self.source = Source(hift, config.hift)
-        self._filter = Filter(hift, config.hift)
+        self._filter = Filter(hift, config.hift, vocoder_dtype)
         self.codebook = own.vocab_size
         self.frames_per_code = own.token_mel_ratio
         self.features = mels + self.source.hop
@@ -67,13 +71,28 @@ class Token2Wav(FlowCodec):
             for each in (convolution(own, dit.dim, dit.dim // POSITION_GROUPS, POSITION_TAPS, True) for own in layers)
         ]
         self._mix = self.device.ops.mix_grouped
+        if shape.block < POSITION_TAPS - 1:
+            raise SetupError(f"a static_chunk_size under {POSITION_TAPS - 1} is not supported")
+        self._tails = self._new_tails(1)
         # The makers start every utterance from this one noise.
         self.noise = torch.randn(mels, NOISE_FRAMES, generator=torch.Generator().manual_seed(0)).T.contiguous()
 
     def voice(self, opening: Code2WavRequest) -> Voice:
         embedding = self._take(opening.speaker, self._speaker[0].shape[1])
         mel = self._take(opening.mel, opening.unplayed * self.frames_per_code, self.dit.shape.mels)
-        return _Clone(self, F.linear(F.normalize(embedding, dim=0), *self._speaker), mel)
+        voice = _Clone(self, F.linear(F.normalize(embedding, dim=0), *self._speaker), mel)
+        if opening.unplayed:
+            voice.digest = hashlib.sha256(encode([opening.speaker, opening.mel])).digest()
+        return voice
+
+    def allocate(self, pages: int) -> None:
+        super().allocate(pages)
+        self._tails = self._new_tails(pages)
+
+    def _new_tails(self, pages: int) -> Tensor:
+        """Each page's last inputs to the convolutions that embed positions, which the next block's reach back to."""
+        sizes = len(self.dit.solver.times), len(self._positions), 2, pages, POSITION_TAPS - 1, self.dit.shape.width
+        return self.device.zeros(*sizes, dtype=self._dtype)
 
     def conditions(self, codes: list[int], start: int, end: int, prompt: Tensor, speaker: Tensor) -> Tensor:
         """`start` and `end` count codes here."""
@@ -88,11 +107,11 @@ class Token2Wav(FlowCodec):
         parts = F.pad(prompt, (0, 0, 0, len(encoded) - len(prompt))), encoded, speaker.expand(len(encoded), -1)
         return F.pad(F.linear(torch.cat(parts, 1), self._of_conditions)[:, None], (0, 0, 0, 1)) + self._free
 
-    def embed(self, point: Tensor, conditions: Tensor) -> Tensor:
-        x = super().embed(point, conditions)
+    def embed(self, point: Tensor, conditions: Tensor, blocks: Tensor, evaluation: int) -> Tensor:
+        x = super().embed(point, conditions, blocks, evaluation)
         positions = x.to(self._dtype)
-        for layer in self._positions:
-            positions = self._mix(positions, *layer)
+        for layer, tails in zip(self._positions, self._tails[evaluation], strict=True):
+            positions = self._mix(_with_history(positions, blocks, tails), *layer)
         return x.add_(positions)
 
     def vocode(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -103,6 +122,17 @@ class Token2Wav(FlowCodec):
         if tensor.shape != shape or not tensor.isfinite().all():
             raise RequestError("in", "the speaker does not fit the decoder")
         return tensor.to(self.device.place, torch.float32)
+
+
+def _with_history(x: Tensor, blocks: Tensor, tails: Tensor) -> Tensor:
+    """Each block after the end of the one before it, which may be in a page. It also writes those that are kept."""
+    halves = x.unflatten(0, (2, -1))
+    own = halves[:, :, -tails.shape[2] :]
+    index = blocks[:, Block.INDEX, None, None]
+    follows_page = index == blocks[:, Block.CACHED, None, None]
+    before = torch.where(follows_page, tails[:, blocks[:, Block.LAST_PAGE]], own.roll(1, 1))
+    tails[:, blocks[:, Block.KEEP]] = own
+    return torch.cat([before.masked_fill_(index == 0, 0), halves], 2).flatten(0, 1)
 
 
 class _Clone(Voice):

@@ -3,11 +3,12 @@
 import math
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import kaiser_sinc_filter1d
 
-from omnitriton.layers.hifigan import ResidualBlock, Snake, blend, convolution
+from omnitriton.layers.hifigan import BlockKind, ResidualBlock, Snake, blend, convolution
 from omnitriton.layers.weights import Weights
 from omnitriton.ops.flow import within
 
@@ -17,12 +18,11 @@ FLOOR = 115  # decibels
 
 class _SmoothSnake(Snake):
     def __init__(self, weights: Weights, channels: int) -> None:
-        super().__init__(*(weights.take(f"act.{name}", channels).exp() for name in ("alpha", "beta")))
+        super().__init__(weights.device, *(weights.take(f"act.{name}", channels).exp() for name in ("alpha", "beta")))
         self._taps = kaiser_sinc_filter1d(0.25, 0.3, TAPS).flatten().to(weights.device.place)
-        self._ops = weights.device.ops
 
-    def __call__(self, x: Tensor, lengths: Tensor) -> Tensor:
-        return self._ops.smooth_snake(x, lengths, self.factors, self._taps)
+    def __call__(self, x: Tensor, lengths: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.ops.smooth_snake(x, lengths, self.factors, self._taps, dtype)
 
 
 def _activation(weights: Weights, channels: int, unit: int, which: int) -> _SmoothSnake:
@@ -30,7 +30,8 @@ def _activation(weights: Weights, channels: int, unit: int, which: int) -> _Smoo
 
 
 class BigVGAN:
-    def __init__(self, weights: Weights, config: Any) -> None:
+    def __init__(self, weights: Weights, config: Any, dtype: torch.dtype) -> None:
+        block_kind = BlockKind(False, _activation, dtype)
         channels = config.upsample_initial_channel
         kinds = len(config.resblock_kernel_sizes)
         self._first = convolution(weights / "conv_pre", channels, config.mel_dim, 7, causal=False)
@@ -40,7 +41,7 @@ class BigVGAN:
             channels = channels // 2
             upsample = up.take("weight", 2 * channels, channels, taps), up.take("bias", channels)
             blocks = [
-                ResidualBlock(weights / "resblocks" / (at * kinds + kind), channels, *sizes, False, _activation)
+                ResidualBlock(weights / "resblocks" / (at * kinds + kind), channels, *sizes, block_kind)
                 for kind, sizes in enumerate(
                     zip(config.resblock_kernel_sizes, config.resblock_dilation_sizes, strict=True)
                 )
@@ -57,4 +58,5 @@ class BigVGAN:
             x = F.conv_transpose1d(within(x, lengths), *upsample, stride, padding)
             lengths = lengths * stride
             x = blend(blocks, x, lengths)
-        return F.conv1d(self._last_snake(x, lengths), self._last, padding=3).clamp(-1, 1).view(*mel.shape[:2], -1)
+        x = self._last_snake(x.mT, lengths, x.dtype).mT
+        return F.conv1d(x, self._last, padding=3).clamp(-1, 1).view(*mel.shape[:2], -1)

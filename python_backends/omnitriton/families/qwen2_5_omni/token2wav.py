@@ -10,6 +10,7 @@ from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDel
 
 from omnitriton.families.qwen2_5_omni.bigvgan import BigVGAN
 from omnitriton.families.qwen2_5_omni.files import Speaker
+from omnitriton.layers.hifigan import product_dtype
 from omnitriton.layers.mel_dit import MelDiT, Reach, Shape, affine
 from omnitriton.layers.ode_solver import THREE_EIGHTHS, Solver
 from omnitriton.layers.weights import Weights
@@ -37,6 +38,7 @@ class Token2Wav(FlowCodec):
     def __init__(self, weights: Weights, config: Any, speakers: dict[str, Speaker]) -> None:
         dit = config.dit_config
         dtype = weights.device.dtype
+        vocoder_dtype = product_dtype(weights.device)
         weights = in_float32(weights)
         own = weights / "code2wav_dit_model"
         layers = range(dit.num_hidden_layers)
@@ -51,7 +53,7 @@ class Token2Wav(FlowCodec):
         self.features = dit.mel_dim
         history, ahead = (block * sum(blocks) for blocks in zip(*reaches, strict=True))
         self.chunking = Chunking(2 * block, 0, 2 * block, 8 * block, history, ahead, 0, 36, 12)
-        self._vocoder = BigVGAN(weights / "code2wav_bigvgan_model", config.bigvgan_config)
+        self._vocoder = BigVGAN(weights / "code2wav_bigvgan_model", config.bigvgan_config, vocoder_dtype)
 
         widths = [dit.mel_dim, dit.enc_dim, dit.emb_dim, dit.enc_emb_dim]
         matrix, bias = affine(own / "input_embed.proj", dit.hidden_size, sum(widths))

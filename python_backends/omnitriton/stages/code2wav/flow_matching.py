@@ -4,12 +4,15 @@ Both work on windows: a chunk, with a bounded context around it. Where a stream 
 never on when its codes come, so a seed gives the same audio under any load.
 """
 
+import time
+from array import array
 from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from omnitriton.engine.flow_runner import FlowRunner, FlowWindow
 from omnitriton.engine.graphs import lengths_up_to
 from omnitriton.engine.window_runner import Window, WindowRunner
 from omnitriton.layers.mel_dit import MelDiT
@@ -17,13 +20,18 @@ from omnitriton.loading import memory
 from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Array, Capabilities, Code2WavRequest
+from omnitriton.stages.code2wav.prompt_cache import CachedPrompt, PromptCache
 from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_codes
 from omnitriton.stages.worker import Port
 
 NEED = memory.MemoryNeed(5 * memory.GIB)  # the published weights, the graphs, and the largest call's activations
-CALL = 40_000  # frames times evaluations in one call on a GPU: enough to fill it, and soon over
+CALL = 800  # frames in one call on a GPU: enough to fill it, and soon over
+MOST_PAGES = 256
 VOCODER_CALL = 600  # frames
 GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand
+HORIZON = 0.5  # seconds: a new stream waits while those with less in hand have as much work ahead
+STARTING_WORK = 3  # a stream's first two windows, as a multiple of its first
+RETRY = 0.01  # seconds until a new stream that has to wait is considered again
 
 
 class Chunking(NamedTuple):
@@ -42,6 +50,8 @@ class Chunking(NamedTuple):
 
 class Voice:
     """What a family knows of one stream. `start` and `end` count frames of the spectrogram, from the prompt's first."""
+
+    digest = b""  # of all that its prompt's frames depend on, besides the codes
 
     def spoken(self, codes: list[int]) -> list[int]:
         """Those of the talker's latest codes that are to be decoded."""
@@ -71,8 +81,12 @@ class FlowCodec:
     def voice(self, opening: Code2WavRequest) -> Voice:
         raise NotImplementedError
 
-    def embed(self, point: Tensor, conditions: Tensor) -> Tensor:
-        """The DiT's input [2 * batch, frames, width]: the guided batch, and then the free one."""
+    def allocate(self, pages: int) -> None:
+        """Only for a flow in which no block of a prompt depends on what follows."""
+        self.dit.allocate(pages)
+
+    def embed(self, point: Tensor, conditions: Tensor, blocks: Tensor, evaluation: int) -> Tensor:
+        """The DiT's input [2 * blocks, frames, width]: guided, and then free. `blocks` has a `Block` for each."""
         return (conditions.movedim(2, 0) + F.linear(point, self.of_point)).flatten(0, 1).contiguous()
 
     def vocode(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -83,32 +97,33 @@ class FlowCodec:
 class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
     """Owns the runners of the flow and of the vocoder. The stage's engine thread runs it.
 
-    Each step solves the chunk whose listener will run dry soonest, with any others that fit the same call.
+    Each step solves the chunk whose listener will run dry soonest, with any others that fit the same call. Chunks
+    that are not needed soon stay out of the calls that a listener is waiting for.
     """
 
-    def __init__(self, codec: FlowCodec, capabilities: Capabilities) -> None:
+    def __init__(self, codec: FlowCodec, capabilities: Capabilities, cache_bytes: int = 0) -> None:
         super().__init__()
         self.codec = codec
         self.sample_rate = capabilities.sample_rate
         self.samples_per_code = round(capabilities.sample_rate * capabilities.frame_seconds)
         self._steps = 0
         self._frames = 0
+        self._recent_seconds = 0.0  # that the latest calls took, and their blocks. Both decay
+        self._recent_blocks = 1.0
         device = codec.device
         shape = codec.dit.shape
         sizes = codec.chunking
         rate = codec.frames_per_code
-        evaluations = len(codec.dit.solver.times)
-        call = CALL if device.is_cuda else CALL // 8
-        self.blank = (
-            device.zeros(1, evaluations + 1, shape.mels),
-            device.zeros(1, 2, shape.width),
-            device.zeros(1, dtype=torch.bool),
-        )
+        pages = min(cache_bytes // codec.dit.page_bytes, MOST_PAGES)
+        if pages > 1:
+            codec.allocate(pages)
+        self.prompts = PromptCache(pages)
+        self.blank = device.zeros(0, len(codec.dit.solver.times) + 1, shape.mels), device.zeros(0, 2, shape.width)
         chunk = (sizes.largest + sizes.ahead) * rate
-        window = (sizes.longest_prompt + sizes.history) * rate + chunk
-        self._flow = WindowRunner(
-            device, self._solve, self.blank, lengths_up_to(window, shape.block), call // evaluations
-        )
+        prompt_blocks = -(-sizes.longest_prompt * rate // shape.block)
+        window_blocks = prompt_blocks + (sizes.history * rate + chunk) // shape.block
+        self._call_blocks = (CALL if device.is_cuda else CALL // 4) // shape.block
+        self.flow = FlowRunner(device, codec.dit, codec.embed, max(window_blocks, self._call_blocks), prompt_blocks)
         lengths = lengths_up_to(sizes.vocoder_history + sizes.vocoder_delay + chunk, shape.block)
         self._vocoder = WindowRunner(device, self._pcm, (device.zeros(1, codec.features),), lengths, VOCODER_CALL)
         self._warm_up()
@@ -120,25 +135,55 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         return _FlowJob(self, port, opening)
 
     def step(self) -> bool:
-        due = sorted((job for job in self.jobs if job.due), key=lambda job: job.lead)
-        if due:
-            self._decode([due[at] for at in self._flow.choose([job.window_length for job in due])])
-        return bool(due)
+        due = [job for job in self.jobs if job.due]
+        for job in due:
+            job.skip_cached_prompt()
+        playing = [job for job in due if job.output.playback.started]
+        new = [job for job in due if not job.output.playback.started]
+        ready = sorted(playing + self._admitted(new), key=lambda job: job.lead)
+        if ready:
+            self._decode(self._fill([job for job in ready if job.lead <= GRACE] or ready))
+        return bool(ready)
+
+    def patience(self) -> float | None:
+        return RETRY if any(job.due for job in self.jobs) else None
+
+    def _admitted(self, new: list["_FlowJob"]) -> list["_FlowJob"]:
+        """As many as can begin without a gap in them or in others. A CPU may not carry even one."""
+        if not self.codec.device.queues:
+            return new
+        blocks = sum(job.blocks for job in self.jobs if job.is_pressing)
+        for count, job in enumerate(new):
+            wanted = blocks + STARTING_WORK * job.blocks
+            if blocks and wanted * self._recent_seconds / self._recent_blocks > HORIZON:
+                return new[:count]
+            blocks = wanted
+        return new
+
+    def _fill(self, jobs: list["_FlowJob"]) -> list["_FlowJob"]:
+        batch = jobs[:1]
+        room = self._call_blocks - jobs[0].blocks
+        for job in jobs[1:]:
+            if job.blocks <= room:
+                batch.append(job)
+                room -= job.blocks
+        return batch
 
     def counters(self) -> dict[str, int]:
         return {"running": len(self.jobs), "steps": self._steps, "solved_frames": self._frames}
 
     def _decode(self, batch: list["_FlowJob"]) -> None:
+        began = time.monotonic()
+        blocks = sum(job.blocks for job in batch)
         windows = [job.window() for job in batch]
         self._steps += 1
-        self._frames += sum(len(window[0]) for window in windows)
-        solved = zip(batch, windows, self._flow(windows), strict=True)
-        pcm = self._vocoder([job.take(path, window[1]) for job, window, path in solved])
+        self._frames += sum(len(window.path) for window in windows)
+        solved = zip(batch, windows, self.flow(windows), strict=True)
+        pcm = self._vocoder([job.take(path, window.conditions) for job, window, path in solved])
         for job, samples in zip(batch, pcm, strict=True):
             job.send(samples)
-
-    def _solve(self, path: Tensor, conditions: Tensor, known: Tensor, lengths: Tensor) -> Tensor:
-        return self.codec.dit.solve(lambda point: self.codec.embed(point, conditions), path, known, lengths)
+        self._recent_seconds = self._recent_seconds * 7 / 8 + time.monotonic() - began
+        self._recent_blocks = self._recent_blocks * 7 / 8 + blocks
 
     def _pcm(self, features: Tensor, lengths: Tensor) -> Tensor:
         return (self.codec.vocode(features, lengths) * 32767).round_().to(torch.int16)
@@ -151,6 +196,7 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         self._decode([job])
         self._steps = 0
         self._frames = 0
+        self._recent_seconds = 0.0
         self.codec.device.release_unused()
 
 
@@ -168,7 +214,11 @@ class _FlowJob(Code2WavJob):
         self._block = worker.codec.dit.shape.block // self._rate
         self._start = 0  # of the next chunk, in codes
         self._end = self._whole_blocks(self._prompt + self._sizes.first)
-        self._context = tuple(part[:0] for part in worker.blank[:2])  # the paths and conditions of solved frames
+        self._received = 0  # codes, with those that are not spoken
+        self._wanted = 0  # as the talker was last told
+        self._cached: CachedPrompt | None = None
+        self._skipped = 0  # frames at the prompt's start, which are in its pages
+        self._context: tuple[Tensor, ...] = worker.blank  # the paths and conditions of solved frames after those
         self._mel = self._context[0][:, -1]  # the latest final frames
         self._played = 0  # frames sent since the prompt
         self._playing = slice(0)  # of the vocoder's window
@@ -176,6 +226,14 @@ class _FlowJob(Code2WavJob):
     def add_frames(self, frames: Array) -> None:
         codes = read_codes(frames, self._worker.codec.codebook).tolist()
         self.codes += codes if len(self.codes) < self._prompt else self.voice.spoken(codes)
+        self._received += len(codes)
+        if self._received >= self._wanted and not self.due:
+            self._ask()
+
+    def release(self) -> None:
+        super().release()
+        if self._cached:
+            self._cached.users -= 1
 
     @property
     def length(self) -> int:
@@ -190,31 +248,57 @@ class _FlowJob(Code2WavJob):
         return self.output.playback.lead if self.output.playback.started else GRACE
 
     @property
-    def due(self) -> bool:
-        """While the stream is open, only with a code after the chunk, which shows that it is not the last."""
-        return self.closed or len(self.codes) >= self._end + max(self._sizes.ahead + self._sizes.peek, 1)
+    def is_pressing(self) -> bool:
+        """Unless it has run dry for want of codes."""
+        playback = self.output.playback
+        return playback.started and playback.lead < HORIZON and (self.due or playback.lead > 0)
 
     @property
-    def window_length(self) -> int:
-        return len(self._context[0]) + (self._reach - self._start) * self._rate
+    def due(self) -> bool:
+        return self.closed or self._missing <= 0
 
-    def window(self) -> Window:
+    @property
+    def blocks(self) -> int:
+        """Of its next window."""
+        reach = self._reach if self.closed else self._end + self._sizes.ahead
+        return self._worker.flow.blocks(len(self._context[0]) + (reach - self._start) * self._rate)
+
+    def skip_cached_prompt(self) -> None:
+        """Once it is due. The blocks that can be cached are those whose conditions read only the prompt's codes."""
+        blocks = (self._prompt - self._sizes.peek) // self._block
+        if self._skipped or blocks <= 0:
+            return
+        if not self._cached:
+            key = self.voice.digest + array("h", self.codes[: self._prompt]).tobytes()
+            self._cached = self._worker.prompts.acquire(key, blocks)
+        if self._cached and self._cached.ready:
+            self._skipped = blocks * self._block * self._rate
+            self._context = tuple(part[self._skipped :] for part in self._context)
+            self._start = max(self._start, blocks * self._block)
+
+    def window(self) -> FlowWindow:
         start = self._start * self._rate
         end = self._reach * self._rate
         path, conditions = self._context
         fresh = self.voice.noise(start, end).to(path.device, non_blocking=True)[:, None].expand(-1, *path.shape[1:])
-        return (
+        window = FlowWindow(
             torch.cat([path, fresh]),
             torch.cat([conditions, self.voice.conditions(self.codes, start, end)]),
-            torch.arange(self.window_length, device=path.device) < len(path),
+            known=self._worker.flow.blocks(len(path)),
         )
+        if self._cached and self._skipped:
+            return window._replace(pages=self._cached.pages)
+        if self._cached and not self._cached.ready:
+            self._cached.ready = True
+            return window._replace(keep=self._cached.pages)
+        return window
 
     def take(self, path: Tensor, conditions: Tensor) -> Window:
         """From the solved window, the vocoder's."""
         sizes = self._sizes
         rate = self._rate
         last = self._is_last
-        first = max(len(self._context[0]), self._prompt * rate)
+        first = max(len(self._context[0]), self._prompt * rate - self._skipped)
         final = len(path) - (0 if last else self._reach - self._end) * rate
         mel = torch.cat([self._mel, path[first:, -1]])
         position = max(0, self._played - sizes.vocoder_history)
@@ -223,19 +307,34 @@ class _FlowJob(Code2WavJob):
         self._played = position + self._playing.stop
         self._mel = mel[max(0, self._playing.stop - sizes.vocoder_history) : final_end]
 
-        anchor = self._whole_blocks(self._prompt) * rate
+        anchor = self._whole_blocks(self._prompt) * rate - self._skipped
         recent = slice(max(anchor, final - sizes.history * rate), final)
         self._context = tuple(torch.cat([part[:anchor], part[recent]]) for part in (path, conditions))
         size = (self._end - self._prompt) // 2 // self._block * self._block
         self._start = len(self.codes) if last else self._end
         self._end += min(max(size, sizes.smallest), sizes.largest)
+        if self.output.playback.started:  # a first chunk is better off with the card to itself
+            self._ask()
         return (self.voice.features(mel, position, self._playing),)
 
     def send(self, pcm: Tensor) -> None:
         samples = pcm[self._playing].cpu().numpy().tobytes()
         with self.port.guard():
             self.output.send(samples)
+            self._ask()
             self.finish_if_done()
+
+    def _ask(self) -> None:
+        """Tells the talker how far it must go, so that it rests while this stage is behind."""
+        wanted = self._received + self._missing
+        if not self.closed and wanted > max(self._wanted, self._received):
+            self._wanted = wanted
+            self.port.acknowledge(wanted)
+
+    @property
+    def _missing(self) -> int:
+        """Codes, while the stream is open. It needs one after the chunk, which shows that it is not the last."""
+        return self._end + max(self._sizes.ahead + self._sizes.peek, 1) - len(self.codes)
 
     @property
     def _reach(self) -> int:

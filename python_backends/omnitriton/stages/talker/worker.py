@@ -4,7 +4,7 @@ import math
 import time
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Generic, NamedTuple, TypeVar
+from typing import Generic, NamedTuple, TypeVar, cast
 
 import numpy as np
 from msgspec.structs import replace
@@ -52,6 +52,7 @@ class TalkerWorker(AutoregressiveWorker, Generic[M]):
         self.retries = 0
         self.stops = set((model.bans == STOP_TOKEN).nonzero()[:, 0].tolist())
         self.gives_way = False  # before its next step, to the codec
+        self.rests = False  # while the decoder of every stream has enough to go on with
         self._pace = Pace()
 
     def step(self) -> bool:
@@ -59,6 +60,7 @@ class TalkerWorker(AutoregressiveWorker, Generic[M]):
         if self.gives_way:
             self.gives_way = False
             time.sleep(CODEC_HEAD_START)
+        self.rests = self.model.device.queues and all(cast(TalkerJob, job).is_ahead for job in self.jobs.values())
         started = time.monotonic()
         worked = super().step()
         if worked and self.model.device.is_cuda:
@@ -104,6 +106,7 @@ class TalkerJob(AutoregressiveJob):
         self._code2wav_request: Code2WavRequest | None = None  # goes with the first frames, to save an envelope
         self._passage = _Passage()
         self._unsent: Codes = []
+        self._forwarded = 0  # frames, with those that prime the decoder
         self._passages = 0
         self._tokens = 0
         self._samples = 0
@@ -111,6 +114,11 @@ class TalkerJob(AutoregressiveJob):
         self._fewest = round((self._limits.min_tokens or 0) * self._rate)
         self._most = max(1, round((self._limits.max_tokens or LARGEST) * self._rate))
         self._cut = False
+
+    @property
+    def is_ahead(self) -> bool:
+        """Whether its decoder has said that it needs no more for now."""
+        return False
 
     def set_prompt_builder(self, prompt_builder: PromptBuilder) -> None:
         """Lets it begin."""
@@ -237,7 +245,7 @@ class TalkerJob(AutoregressiveJob):
             sampler_rows=np.stack(sampler_rows[: self._worker.model.samplers]),
             min_samples=max(defaults.fewest_frames, 0 if more_follows else owed),
             max_samples=self._most - self._samples,
-            conditioning=self._next_token,
+            conditioning=lambda: None if self._worker.rests else self._next_token(),
             positions=opening.positions,
             injections=list(opening.injections),
             vectors=opening.vectors or {},
@@ -288,6 +296,7 @@ class TalkerJob(AutoregressiveJob):
 
     def _forward(self, frames: Codes) -> None:
         self._open_code2wav()
+        self._forwarded += len(frames)
         codes = np.array(frames, np.int16)
         self.port.forward(Frames(Array("int16", codes.shape, codes.tobytes())))
 
