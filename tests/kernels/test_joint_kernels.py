@@ -66,3 +66,13 @@ def test_quantise(gelu):
     torch.testing.assert_close(scales, expected_scales)
     # The interpreter may round to the other neighbour.
     assert (small.float() - expected.float()).norm() < (0.01 if PLACE == "cuda" else 0.2) * expected.float().norm()
+
+
+@pytest.mark.parametrize("rotates", [False, True])
+def test_row_norm_rope(rotates):
+    angles = random(1, 5, 1, WIDTH // 2, dtype=torch.float32).repeat_interleave(2, 3)
+    rotation = (angles.cos(), angles.sin()) if rotates else None
+    ours, expected = (random(10, COUNT * WIDTH) for _ in range(2))
+    FUSED.row_norm_rope(ours, random(COUNT * WIDTH), 1e-6, rotation)
+    PLAIN.row_norm_rope(expected, random(COUNT * WIDTH), 1e-6, rotation)
+    torch.testing.assert_close(ours, expected, **CLOSE)

@@ -366,9 +366,9 @@ def test_the_published_qwen_image_fits_an_h100_and_says_what_it_needs_of_a_small
 @pytest.mark.slow
 def test_no_request_waits_for_the_compiler(tiny_drawing, request):
     request.addfinalizer(partial(torch.compiler.set_stance, "default"))
-    stages = LocalStages(tiny_drawing("wan21"))
+    stages = LocalStages(tiny_drawing("vace"))
     stages.dit.compile()
     assert (graphs := (counters := torch._dynamo.utils.counters["stats"])["unique_graphs"])
     for case in Case(CLIP), Case(CLIP | {"width": 16, "height": 16, "num_frames": 1}):
-        assert gap(stages.draw(case), case.expected(tiny_drawing("wan21"))) <= 2
+        assert gap(stages.draw(case), case.expected(tiny_drawing("vace"))) <= 2
     assert counters["unique_graphs"] == graphs

@@ -26,6 +26,7 @@ CASES = {
     "encoder-checks": "check_encoders:check",
     "qwen-image": "images:qwen_image",
     "glm-image": "images:glm_image",
+    "wan": "video:wan",
     "hunyuan-image-layers": "hunyuan_image:layers",
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",
     "cosyvoice3": "flow_voices:cosyvoice3",

@@ -1,4 +1,4 @@
-"""transformers' own Qwen3-Omni on the benchmark's request, with its default attention and expert code."""
+"""transformers' own Qwen3-Omni on the benchmark's request, with its default expert code."""
 
 import time
 from typing import Any
@@ -14,6 +14,7 @@ from tools.checkpoints import presets
 def qwen3_omni(tokens: int, frames: int, tiny: bool = False) -> dict[str, Any]:
     config = presets.qwen3_omni(tiny)
     place = torch.device("cuda" if torch.cuda.is_available() else "cpu")
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan again for every token, and flatter us
     with place:
         model = transformers.Qwen3OmniMoeForConditionalGeneration._from_config(config, dtype=torch.bfloat16).eval()
     for name, tensor in model.named_parameters():

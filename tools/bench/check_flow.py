@@ -16,6 +16,7 @@ from omnitriton.stages.code2wav.flow_matching import FlowCodecWorker
 from tools.local_chain import LocalChain
 
 CODES = 300
+LEAST_DECIBELS = 40  # of the fast path's samples against plain float32's
 
 
 def decode(worker: FlowCodecWorker, streams: int = 1) -> tuple[np.ndarray, np.ndarray]:
@@ -56,8 +57,10 @@ def against_one_pass(checkpoint: Path) -> None:
     with mock.patch.object(Device, "open", return_value=Device(worker.codec.device.place, torch.float32, PlainOps())):
         streamed = decode(worker := registry.build_worker("code2wav", settings))
     worker.codec.chunking = worker.codec.chunking._replace(first=CODES, largest=CODES)
-    whole = decode(FlowCodecWorker(worker.codec, worker.sample_rate))
+    whole = decode(FlowCodecWorker(worker.codec, family.capabilities))
     for name, ours, exact in (("streamed against one pass", streamed, whole), ("fast against plain", fast, streamed)):
         mel, audio = map(decibels, ours, exact)
         figures = f"spectrogram {mel:.1f} dB, samples {audio:.1f} dB (RMS {exact[1].std():.0f})"
         print(f"{family.capabilities.family}, {name}: {figures}", flush=True)
+    if decibels(fast[1], streamed[1]) < LEAST_DECIBELS:
+        raise SystemExit(f"the fast path's samples are less than {LEAST_DECIBELS} dB from float32's")

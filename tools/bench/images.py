@@ -69,7 +69,7 @@ class Stock:
         components = Components(Checkpoint(str(folder), dummy=True), settings, open_device(settings))
         torch.backends.cuda.enable_cudnn_sdp(True)  # as it is by default
         self._options = options
-        self._generator = torch.Generator()
+        self.generator = torch.Generator()
         self.pipeline = components.pipeline(**{name: components.load(name) for name in components.classes}).to(
             components.device.place
         )
@@ -82,7 +82,7 @@ class Stock:
             options["negative_prompt"] = [options["negative_prompt"]] * len(numbers)
         self.pipeline(**options | {"num_inference_steps": 2})
         started = time.monotonic()
-        picture = self.pipeline(generator=self._generator.manual_seed(numbers[0]), **options).images[0]
+        picture = self.pipeline(generator=self.generator.manual_seed(numbers[0]), **options).images[0]
         return Timing(time.monotonic() - started, 0, 0, np.asarray(picture))
 
 

@@ -1,4 +1,4 @@
-"""Qwen-Image and GLM-Image as pipelines: in their published shapes, or tiny with the same structure."""
+"""Qwen-Image, GLM-Image and Wan as pipelines in their published shapes, the first two also tiny."""
 
 from pathlib import Path
 from typing import Any
@@ -125,6 +125,34 @@ def glm_image(tiny: bool = False) -> Any:
         scheduler=diffusers.FlowMatchEulerDiscreteScheduler(
             use_dynamic_shifting=True, time_shift_type="linear", base_shift=0.25, max_shift=0.75
         ),
+    )
+
+
+def wan22_ti2v() -> Any:
+    """Wan2.2-TI2V-5B."""
+    text = transformers.UMT5Config(vocab_size=256_384, d_model=4096, d_kv=64, d_ff=10240, num_layers=24, num_heads=64)
+    return diffusers.WanPipeline(
+        tokenizer=tokenizer(20_000, {"<|pad|>": 0}, "<|pad|>"),
+        text_encoder=transformers.UMT5EncoderModel(text),
+        transformer=diffusers.WanTransformer3DModel(
+            num_attention_heads=24, in_channels=48, out_channels=48, ffn_dim=14336, num_layers=30
+        ),
+        vae=diffusers.AutoencoderKLWan(
+            base_dim=160,
+            decoder_base_dim=256,
+            z_dim=48,
+            is_residual=True,
+            in_channels=12,
+            out_channels=12,
+            patch_size=2,
+            scale_factor_spatial=16,
+            latents_mean=[0.0] * 48,
+            latents_std=[1.0] * 48,
+        ),
+        scheduler=diffusers.UniPCMultistepScheduler(
+            prediction_type="flow_prediction", use_flow_sigmas=True, flow_shift=5.0
+        ),
+        expand_timesteps=True,
     )
 
 

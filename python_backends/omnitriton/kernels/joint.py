@@ -83,6 +83,27 @@ def qk_norm_rope(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing
     _turn[(len(packing.rope), 2)](qkv, gains, packing.rope, packing.text_rows, heads.eps, *shape, num_warps=4)
 
 
+@triton.jit(do_not_specialize=["tokens"])
+def _row_norm_rope(x, gain, cosines, sines, tokens, eps, WIDTH: tl.constexpr, HEAD: tl.constexpr, BLOCK: tl.constexpr):
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.arange(0, BLOCK)
+    inside = columns < WIDTH
+    values = tl.load(x + row * WIDTH + columns, inside, 0.0).to(tl.float32)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps) * tl.load(gain + columns, inside, 0.0).to(tl.float32)
+    if cosines is not None:
+        at = row % tokens * HEAD + columns % HEAD
+        a, b = tl.split(tl.reshape(values, (BLOCK // 2, 2)))
+        quarter_turn = tl.reshape(tl.join(-b, a), (BLOCK,))
+        values = values * tl.load(cosines + at).to(tl.float32) + quarter_turn * tl.load(sines + at).to(tl.float32)
+    tl.store(x + row * WIDTH + columns, values, inside)
+
+
+def row_norm_rope(x: Tensor, gain: Tensor, eps: float, rotation: tuple[Tensor, Tensor] | None) -> None:
+    cosines, sines = rotation or (None, None)
+    _, tokens, _, head = rotation[0].shape if rotation else (1, 1, 1, 1)
+    _row_norm_rope[(len(x),)](x, gain, cosines, sines, tokens, eps, len(gain), head, block(len(gain)), num_warps=8)
+
+
 @triton.jit
 def _absorb(scores, values, scale, top, total, mixed):
     """One step of the running softmax, in base 2."""

@@ -37,6 +37,7 @@ class FusedOps(PlainOps):
 
     modulate = staticmethod(joint.modulate)
     qk_norm_rope = staticmethod(joint.qk_norm_rope)
+    row_norm_rope = staticmethod(joint.row_norm_rope)
     joint_attention = staticmethod(joint.joint_attention)
     quantise = staticmethod(joint.quantise)
 

@@ -20,12 +20,12 @@ class JointOps:
         `mods` is [groups, 6, width]. Half 0 is attention, 1 is the MLP, and 2 is the end, which has no input.
         """
         if y is not None:
-            x = x + mods[groups, 3 * (half - 1) + GATE] * y
+            x = (x + mods[groups, 3 * (half - 1) + GATE] * y).to(x.dtype)
         if half == 2:
             return x, x
         scale = mods[groups, 3 * half + SCALE]
         shift = mods[groups, 3 * half + SHIFT]
-        return x, F.layer_norm(x, x.shape[1:], eps=eps) * (1 + scale) + shift
+        return x, (F.layer_norm(x, x.shape[1:], eps=eps) * (1 + scale) + shift).to(x.dtype)
 
     def qk_norm_rope(self, qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
         """Normalises and rotates queries and keys in place. `gains` is [text or picture, query or key, width]."""
@@ -36,6 +36,18 @@ class JointOps:
         cos, sin = packing.rope[:, :, None, None].unbind(1)
         a, b = qk.chunk(2, -1) if heads.halves else (qk[..., 0::2], qk[..., 1::2])
         place.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], -2 if heads.halves else -1).flatten(-2))
+
+    def row_norm_rope(self, x: Tensor, gain: Tensor, eps: float, rotation: tuple[Tensor, Tensor] | None) -> None:
+        """Normalises each row over all its heads, and rotates neighbours, in place.
+
+        `rotation` is cosines and sines [1, tokens, 1, head width], each twice. The rows are sequences of those tokens.
+        """
+        normed = F.rms_norm(x.float(), gain.shape, gain.float(), eps)
+        if rotation:
+            cos, sin = (each[..., ::2] for each in rotation)
+            a, b = normed.view(-1, cos.shape[1], x.shape[1] // cos.shape[3] // 2, cos.shape[3], 2).unbind(-1)
+            normed = torch.stack([a * cos - b * sin, a * sin + b * cos], -1)
+        x.copy_(normed.view_as(x))
 
     def joint_attention(self, qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
         out = qkv.new_empty(len(packing.rope), heads.count * heads.width)

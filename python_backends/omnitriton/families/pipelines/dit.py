@@ -103,26 +103,35 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
                     f"cache_backend: cache-dit does not know {components.pipeline_class}: {error}"
                 ) from None
         elif self.device.graphs and self.settings.ranks == 1 and not self.settings.enable_cpu_offload:
-            self.compile()
+            if models.fused:
+                self._warm_up(side=8 * self._shapes.multiple)
+            else:
+                self.compile()
 
     def compile(self) -> None:
         """Once, for shapes of any size. A request that would need compiling again runs uncompiled instead."""
         for model in denoisers(self.pipeline):
             if model._repeated_blocks:
                 model.compile_repeated_blocks(dynamic=True)
+        try:
+            self._warm_up()
+            torch.compiler.set_stance("eager_on_recompile")
+        except Exception as error:
+            logger.warning("the DiT could not be compiled, and runs as it is: %s", error)
+            torch.compiler.set_stance("force_eager")
+
+    def _warm_up(self, side: int | None = None) -> None:
         shapes = self._shapes
         kind = self._pipeline_classes.kinds[0]
-        given = shapes.complete(DiffusionParameters(num_inference_steps=2, num_frames=2 * shapes.stride + 1), kind)
+        brief = DiffusionParameters(width=side, height=side, num_inference_steps=2, num_frames=2 * shapes.stride + 1)
+        given = shapes.complete(brief, kind)
         blank = [to_array(torch.zeros(given.height or 1, given.width or 1, 3, dtype=torch.uint8))]
         [run] = self.make_runs(DitRequest(given, "A picture", references=blank if "image" in defaults(kind) else []))
         try:
             while not run.vae_request:
                 self.advance([run])
-            torch.compiler.set_stance("eager_on_recompile")
-        except Exception as error:
-            logger.warning("the DiT could not be compiled, and runs as it is: %s", error)
-            torch.compiler.set_stance("force_eager")
-        self.device.release_unused()
+        finally:
+            self.device.release_unused()
 
     def counters(self) -> dict[str, int]:
         return super().counters() | {"prompt_cache_hits": self._prompts.hits, "ranks": self.settings.ranks}

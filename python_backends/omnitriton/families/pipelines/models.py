@@ -13,6 +13,7 @@ from diffusers.models._modeling_parallel import ContextParallelOutput, gather_si
 from torch.distributed.device_mesh import init_device_mesh
 
 from omnitriton.distributed.ranks import RankGroup
+from omnitriton.families.pipelines import wan
 from omnitriton.families.pipelines.preprocessing import DENOISERS
 from omnitriton.layers.projection import Projection, ProjectionContext
 from omnitriton.ops.joint import JointOps
@@ -46,8 +47,14 @@ class Models:
         self._thread = threading.local()
         self._check()
         components.add_loras(self.pipeline)
-        for model in self._dits.values() if components.wants_fp8() else ():
-            _quantise(model, ProjectionContext(JointOps(), components.device.place, components.weight_device, fp8=True))
+        whole = self._settings.ulysses_degree == 1 and not self._settings.enable_cpu_offload
+        self.fused = whole and bool(self._dits) and all(map(wan.can_fuse, self._dits.values()))
+        ops = components.device.ops if self.fused else JointOps()  # which the compiler can fuse
+        for model in self._dits.values():
+            if components.wants_fp8():
+                _quantise(model, ProjectionContext(ops, components.device.place, components.weight_device, fp8=True))
+            if self.fused:
+                wan.fuse(model, ops)
         for part in self.loaded.values():
             if isinstance(part, torch.nn.Module):
                 components.place_model(part)
