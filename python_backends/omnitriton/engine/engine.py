@@ -139,9 +139,9 @@ class Engine:
         self._awaited = any(each.awaited and each.samples_launched == 1 for each in launched)
         return sampled if self._pending or not pending else self._receive(pending)
 
-    def states(self, generation: Generation, rows: int) -> Tensor:
-        """A copy, on the device, of `Model.state` for the first `rows` of a running generation."""
-        return self._runner.states(generation, rows)
+    def states(self, rows: dict[Generation, int]) -> Tensor:
+        """A copy, on the device, of `Model.state` for that many first rows of each running generation, end to end."""
+        return self._runner.states(rows)
 
     def pause(self) -> None:
         """Waits until the running step nears its end, so that whatever arrives by then can join the next one."""

@@ -200,17 +200,13 @@ class Runner:
 
     def _read_tap(self, generation: Generation, positions: range) -> Tensor:
         """The tapped hidden states live in the pages, so a reused prefix has them too."""
-        slots = self._cache_slots(generation, positions)
+        slots = self._device.upload(_cache_slots(generation, positions))
         outputs = [self._model.tap_output(self._tapped[some]) for some in slots.split(TAP_ROWS)]
         return torch.cat(outputs).to("cpu", non_blocking=True)
 
-    def states(self, generation: Generation, rows: int) -> Tensor:
-        return self._states[self._cache_slots(generation, range(rows))]
-
-    def _cache_slots(self, generation: Generation, positions: range) -> Tensor:
-        indices = np.arange(positions.start, positions.stop)
-        slots = np.array(generation.pages)[indices // PAGE] * PAGE + indices % PAGE
-        return self._device.upload(torch.from_numpy(slots))
+    def states(self, rows: dict[Generation, int]) -> Tensor:
+        slots = torch.cat([_cache_slots(generation, range(count)) for generation, count in rows.items()])
+        return self._states[self._device.upload(slots)]
 
     def _describe(self, spans: list[Span], sampling: list[Span], tile_tokens: int) -> None:
         host = self._step_inputs.host
@@ -313,3 +309,8 @@ class Runner:
         if self._model.state_width:
             self._states[layout.slots] = self._model.state(ids, x)
         return x
+
+
+def _cache_slots(generation: Generation, positions: range) -> Tensor:
+    indices = np.arange(positions.start, positions.stop)
+    return torch.from_numpy(np.array(generation.pages)[indices // PAGE] * PAGE + indices % PAGE)

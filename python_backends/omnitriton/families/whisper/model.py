@@ -183,11 +183,9 @@ class WhisperModel(Model):
     def state(self, ids: Tensor, hidden: Tensor) -> Tensor:
         return torch.cat([hidden, *self.decoder.aligned_queries], 1)
 
-    def first_logprobs(self, state: Tensor, tokens: list[int]) -> list[float]:
-        """Of special tokens after the start token, where none is banned."""
-        low = min(tokens)
-        logprobs = self._logits(state[None])[0].log_softmax(0)[low : max(tokens) + 1].tolist()
-        return [logprobs[token - low] for token in tokens]
+    def first_logprobs(self, states: Tensor, tokens: range) -> np.ndarray:
+        """Of special tokens after each of these start tokens, where none is banned."""
+        return self._logits(states).log_softmax(1)[:, tokens.start : tokens.stop].cpu().numpy()
 
     def logprobs(self, states: Tensor, tokens: list[int]) -> list[float]:
         """Of the token that each row gave."""

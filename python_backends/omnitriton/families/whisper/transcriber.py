@@ -10,6 +10,7 @@ from statistics import fmean
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from msgspec.structs import replace
 from torch import Tensor
 
@@ -71,7 +72,7 @@ class Decoded(NamedTuple):
     cut: bool  # by a limit
     temperature: float
     language: str
-    no_speech_prob: float = 0.0
+    no_speech_prob: float
     logprobs: list[float] = []  # of the tokens, and then of their end
     affinities: np.ndarray | None = None  # likewise, to each row of the encoder's output
 
@@ -90,23 +91,28 @@ class LanguageDetection:
         self.turn = Budget(1)
 
 
-class _Slot(NamedTuple):
+@dataclass
+class _Slot:
     """Where an encoded window is."""
 
     number: int
     short: bool
+    no_speech_prob: float | None = None  # with no context, once it is known
 
 
 class _Sampled(NamedTuple):
     tokens: list[int]
     cut: bool
     states: Tensor  # on the device: of the prompt's rows, and of each row after them that was sampled from
+    special: np.ndarray | None  # if asked for: the log probabilities of the special tokens after the start token
 
 
 @dataclass(eq=False, kw_only=True)
 class _Decoding(Generation):
     short: bool
     prompt_rows: int
+    start_row: int | None  # with which it asks for `_Sampled.special`
+    ended: bool = False  # by its own end token
     tokens: list[int] = field(default_factory=list)
     result: Future[_Sampled] = field(default_factory=Future)
 
@@ -120,6 +126,8 @@ class Transcriber:
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         config = _read_config(checkpoint)
         self.vocabulary = Vocabulary(checkpoint, config)
+        special = [self.vocabulary.no_speech, *self.vocabulary.languages.values()]
+        self._special = range(min(special), max(special) + 1)
         self._trained = not checkpoint.dummy
         weights = open_weights(checkpoint, settings)
         slots = _slot_count(config, settings, weights.device)
@@ -184,19 +192,33 @@ class Transcriber:
 
     def _step_decoder(self) -> bool:
         samples = self.engine.step()
+        finished: dict[_Decoding, int] = {}  # with the rows that have states
         for decoding, (token,) in samples or ():
             assert isinstance(decoding, _Decoding)
-            if not decoding.result.done():
-                self._take(decoding, token)
+            if decoding in finished or decoding.result.done():
+                continue
+            decoding.ended = token == self.vocabulary.end_of_text
+            decoding.tokens += [token] * (not decoding.ended)
+            if decoding.ended or len(decoding.tokens) == decoding.max_samples:
+                finished[decoding] = decoding.prompt_rows + len(decoding.tokens) - (not decoding.ended)
+        if finished:
+            self._finish(finished)
         return samples is not None
 
-    def _take(self, decoding: _Decoding, token: int) -> None:
-        ended = token == self.vocabulary.end_of_text
-        decoding.tokens += [token] * (not ended)
-        if ended or len(decoding.tokens) == decoding.max_samples:
-            states = self.engine.states(decoding, decoding.prompt_rows + len(decoding.tokens) - (not ended))
+    def _finish(self, rows: dict[_Decoding, int]) -> None:
+        """All at once, since the device stands still while the host reads from it."""
+        states = dict(zip(rows, self.engine.states({**rows}).split([*rows.values()]), strict=True))
+        starts = {each: states[each][each.start_row] for each in rows if each.start_row is not None}
+        logprobs = self._model.first_logprobs(torch.stack([*starts.values()]), self._special) if starts else ()
+        special = dict(zip(starts, logprobs, strict=True))
+        for decoding in rows:
             self._stop(decoding)
-            resolve(decoding.result, _Sampled(decoding.tokens, not ended, states))
+            sampled = _Sampled(decoding.tokens, not decoding.ended, states[decoding], special.get(decoding))
+            resolve(decoding.result, sampled)
+
+    def _logprob(self, sampled: _Sampled, token: int) -> float:
+        assert sampled.special is not None
+        return float(sampled.special[token - self._special.start])
 
     def counters(self) -> dict[str, int]:
         return self.engine.counters() | {"encoder_calls": self._queue.calls}
@@ -211,11 +233,12 @@ class Transcriber:
             await wait(granted)
             if detection.language:
                 return detection.language
-            sampled = await self._sample(slot, [self.vocabulary.start], Sampling(max_tokens=1), 0)
-            tokens = [self.vocabulary.languages[code] for code in detection.candidates]
-            no_speech, *scores = self._model.first_logprobs(sampled.states[0], [self.vocabulary.no_speech, *tokens])
-            language = detection.candidates[int(np.argmax(scores))]
-            if math.exp(no_speech) <= NO_SPEECH:
+            sampled = await self._sample(slot, [self.vocabulary.start], Sampling(max_tokens=1), 0, start_row=0)
+            slot.no_speech_prob = math.exp(self._logprob(sampled, self.vocabulary.no_speech))
+            language = max(
+                detection.candidates, key=lambda code: self._logprob(sampled, self.vocabulary.languages[code])
+            )
+            if slot.no_speech_prob <= NO_SPEECH:
                 detection.language = language
             return language
 
@@ -230,27 +253,26 @@ class Transcriber:
         failed = []
         for temperature, context in attempts:
             own = replace(sampling, temperature=temperature)
-            sampled = await self._sample(slot, [*context, *task], own, options.seed)
+            known = None if context else slot.no_speech_prob
+            start_row = len(context) if known is None else None
+            sampled = await self._sample(slot, [*context, *task], own, options.seed, start_row)
+            no_speech = math.exp(self._logprob(sampled, self.vocabulary.no_speech)) if known is None else known
             text = self.vocabulary.text(sampled.tokens).rstrip()
-            decoded = Decoded(sampled.tokens, text, sampled.cut, temperature, language)
-            states = sampled.states[len(context) :]
+            decoded = Decoded(sampled.tokens, text, sampled.cut, temperature, language, no_speech)
+            states = sampled.states[len(context) + len(task) - 1 :]
             if not (checked and (_loops(decoded, window) or (decoded.cut and context))):
                 break
             failed.append((decoded, states))
         else:
             decoded, states = min(failed, key=lambda each: each[0].compression_ratio)
         timed = bool(options.timestamps) or self.may_omit(window, options)
-        return self._scored(decoded, states[0], states[len(task) - 1 :], slot, window, timed)
+        return self._scored(decoded, states, slot, window, timed)
 
     def _is_checked(self, sampling: Sampling) -> bool:
         return self._trained and not (sampling.max_tokens or sampling.min_tokens or sampling.ignore_eos)
 
-    def _scored(
-        self, decoded: Decoded, start: Tensor, states: Tensor, slot: _Slot, window: SpeechWindow, timed: bool
-    ) -> Decoded:
-        """From the states of the start token's row, and of the rows that gave the tokens. No speech gives no text."""
-        [no_speech] = self._model.first_logprobs(start, [self.vocabulary.no_speech])
-        decoded = decoded._replace(no_speech_prob=math.exp(no_speech))
+    def _scored(self, decoded: Decoded, states: Tensor, slot: _Slot, window: SpeechWindow, timed: bool) -> Decoded:
+        """From the states of the rows that gave the tokens. No speech gives no text."""
         doubted = decoded.no_speech_prob > NO_SPEECH
         if not (decoded.text and (timed or doubted)):
             return decoded
@@ -262,7 +284,9 @@ class Transcriber:
         affinities = self._model.affinities(states, slot.number, rows) if timed else None
         return decoded._replace(logprobs=logprobs, affinities=affinities)
 
-    async def _sample(self, slot: _Slot, prompt: list[int], sampling: Sampling, seed: int) -> _Sampled:
+    async def _sample(
+        self, slot: _Slot, prompt: list[int], sampling: Sampling, seed: int, start_row: int | None
+    ) -> _Sampled:
         generation = self.vocabulary.generation
         most = sampling.max_tokens or generation.get("max_new_tokens") or self.engine.context
         most = min(most, self.engine.context - len(prompt))
@@ -277,6 +301,7 @@ class Transcriber:
             max_samples=most,
             short=slot.short,
             prompt_rows=len(prompt),
+            start_row=start_row,
         )
         self.engine.add(decoding)
         self._short_decodings += slot.short
