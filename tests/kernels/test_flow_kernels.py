@@ -33,13 +33,14 @@ def test_block_attention(size, back, ahead, paged):
     blocks[:5, Block.LENGTH] = torch.tensor([(cached + 3) * size - 7] * 3 + [2 * size] * 2)
     blocks[3, Block.KEEP] = 2 * paged
     qkv = random(12, size, 2, 3, 24)
-    rotation = random(5 * size, 2, 24)
+    rotation = random(5 * size, 2, 12)
     cache = random(4, 2, size, 2, 2, 24)
     caches = (cache.clone(), cache.clone()) if paged else (None, None)
-    ours = FUSED.block_attention(qkv, rotation, blocks, caches[0], back, ahead)
+    ours = FUSED.block_attention(qkv.clone(), rotation, blocks, caches[0], back, ahead)
     close(ours, PLAIN.block_attention(qkv, rotation, blocks, caches[1], back, ahead))
     if paged:
-        assert torch.equal(*caches) and not torch.equal(caches[0], cache)
+        close(*caches)
+        assert not torch.equal(caches[0], cache)
 
 
 def test_mix_grouped(monkeypatch):

@@ -1,14 +1,17 @@
 """How a flow's streams are cut and scheduled, which never changes their samples."""
 
+import itertools
 from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 from omnitriton.protocol.messages import Array, Close, Code2WavRequest, Consumed, Frames
 from omnitriton.stages import playback
 from omnitriton.stages.arrays import to_array
+from omnitriton.stages.code2wav import flow_matching
 from tests.support.chains import local_chain, speech
 from tests.support.reference import assert_same_audio
 
@@ -93,3 +96,18 @@ def test_a_new_stream_waits_while_one_that_is_playing_has_no_time_to_spare(tiny_
     now[0] += 1  # the first has run dry for want of codes, which waiting would not help
     chain.settle()
     assert len(late.audio)
+
+
+@pytest.mark.parametrize("slow", [False, True])
+def test_a_first_chunk_that_would_run_out_waits_for_the_second(tiny_cosy, as_on_a_gpu, monkeypatch, slow):
+    monkeypatch.setattr(flow_matching, "CALLS_A_CHUNK", 1e9 * slow)
+    monkeypatch.setattr(flow_matching, "time", SimpleNamespace(monotonic=itertools.count(step=1e-4).__next__))
+    chain = local_chain(tiny_cosy, ("code2wav",))
+    chain.start(Code2WavRequest(), "code2wav")
+    stream, trace = chain.start(Code2WavRequest(), "code2wav")
+    heard = []
+    for count in (28, 25):
+        chain.send(stream, "code2wav", codes(range(100, 100 + count)))
+        chain.settle()
+        heard.append(len(trace.audio) // 480)
+    assert heard == [0 if slow else 42, 92]

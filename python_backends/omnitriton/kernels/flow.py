@@ -27,29 +27,35 @@ def _modulate(
         tl.store(X + at, x, live)
 
 
-@triton.jit
-def _load_head(rows, d, live, ROTATION, positions, D: tl.constexpr, ROTATED: tl.constexpr):
-    """`rows` point to one head of each frame."""
-    x = tl.load(rows + d, live, 0.0)
-    if ROTATED:
-        factors = ROTATION + positions * (2 * D) + d
-        pairs = tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2))
-        real, imaginary = tl.split(pairs)
-        other = tl.reshape(tl.join(imaginary, real), x.shape)
-        x = (x * tl.load(factors, live, 0.0) + other * tl.load(factors + D, live, 0.0)).to(x.dtype)
-    return x
+@triton.jit(do_not_specialize=["count"])
+def _rotate(
+    QKV, ROTATION, BLOCKS, count, COLUMNS: tl.constexpr, SIZE: tl.constexpr, ROW: tl.constexpr, D: tl.constexpr,
+    BD: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One frame's first query and first key, which lie side by side and have D pairs together."""
+    begin(PDL)
+    frame = tl.program_id(0)
+    pair = tl.arange(0, BD)
+    at = QKV + frame * ROW + 2 * pair
+    live = pair < D
+    position = tl.load(BLOCKS + frame // SIZE % count * COLUMNS) * SIZE + frame % SIZE
+    cos = tl.load(ROTATION + position * D + pair % (D // 2))
+    sin = tl.load(ROTATION + position * D + D // 2 + pair % (D // 2))
+    wait(PDL)
+    real = tl.load(at, live).to(tl.float32)
+    imaginary = tl.load(at + 1, live).to(tl.float32)
+    tl.debug_barrier()  # several threads may hold one pair
+    tl.store(at, real * cos - imaginary * sin, live)
+    tl.store(at + 1, imaginary * cos + real * sin, live)
 
 
 @triton.jit
-def _take_block(
-    q, peak, total, acc, keys, seen, length, ROTATION, SIZE: tl.constexpr, D: tl.constexpr, ROTATED: tl.constexpr
-):
+def _take_block(q, peak, total, acc, keys, frames, D: tl.constexpr):
     """One step of the running softmax. `keys` point to each frame's key, which its value follows."""
-    t = tl.arange(0, q.shape[0])
+    visible = tl.arange(0, q.shape[0]) < frames
     d = tl.arange(0, q.shape[1])[None, :]
-    visible = (t < SIZE) & (seen * SIZE + t < length)
     live = visible[:, None] & (d < D)
-    k = _load_head(keys, d, live, ROTATION, seen * SIZE + t[:, None], D, ROTATED)
+    k = tl.load(keys + d, live, 0.0)
     values = tl.load(keys + D + d, live, 0.0)
     scores = tl.where(visible[None, :], tl.dot(q, tl.trans(k), input_precision="ieee") * D**-0.5, -float("inf"))
     higher = tl.maximum(peak, tl.max(scores, 1))
@@ -59,60 +65,42 @@ def _take_block(
     return higher, total * decay + tl.sum(weights, 1), acc
 
 
-@triton.jit
-def _attend_head(
-    own, in_page, row, ROTATION, back, ahead, SIZE: tl.constexpr, H: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    BT: tl.constexpr, ROTATED: tl.constexpr,
-):  # fmt: skip
-    """`own` points to each frame's query, `in_page` to its key in page 0, and `row` to an `operands.Block`."""
-    t = tl.arange(0, BT)[:, None]
-    d = tl.arange(0, BD)[None, :]
-    index = tl.load(row)
-    cached = tl.load(row + 1)
-    length = tl.load(row + 2)
-    q = _load_head(own, d, (t < SIZE) & (d < D), ROTATION, index * SIZE + t, D, ROTATED)
-    peak = tl.full((BT,), -1e30, tl.float32)
-    total = tl.zeros((BT,), tl.float32)
-    acc = tl.zeros((BT, BD), tl.float32)
-    low = tl.maximum(index - back, 0)
-    if in_page is not None:
-        for seen in range(low, cached):
-            keys = in_page + tl.load(row + 6 + seen) * (4 * SIZE * H * D)
-            peak, total, acc = _take_block(q, peak, total, acc, keys, seen, length, ROTATION, SIZE, D, ROTATED)
-    for seen in range(tl.maximum(low, cached), tl.minimum(index + ahead + 1, tl.cdiv(length, SIZE))):
-        keys = own + D + (seen - index) * (3 * SIZE * H * D)
-        peak, total, acc = _take_block(q, peak, total, acc, keys, seen, length, ROTATION, SIZE, D, ROTATED)
-    return acc / tl.maximum(total, 1e-30)[:, None]
-
-
 @triton.jit(do_not_specialize=["count", "back", "ahead"])
 def _attend(
-    QKV, ROTATION, BLOCKS, CACHE, OUT, count, back, ahead, COLUMNS: tl.constexpr, SIZE: tl.constexpr, H: tl.constexpr,
+    QKV, BLOCKS, CACHE, OUT, count, back, ahead, COLUMNS: tl.constexpr, SIZE: tl.constexpr, H: tl.constexpr,
     D: tl.constexpr, BD: tl.constexpr, BT: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """One head of one block, guided or free. The first head takes longest, so it starts first."""
+    """One head of one block, guided or free."""
     begin(PDL)
     at = tl.program_id(0)
     head = tl.program_id(1)
     t = tl.arange(0, BT)[:, None]
     d = tl.arange(0, BD)[None, :]
     mine = (t < SIZE) & (d < D)
-    row = BLOCKS + at % count * COLUMNS
+    row = BLOCKS + at % count * COLUMNS  # its columns are `operands.Block`
+    index = tl.load(row)
+    cached = tl.load(row + 1)
+    length = tl.load(row + 2)
+    low = tl.maximum(index - back, 0)
     own = QKV + ((at * SIZE + t) * H + head) * (3 * D)
-    in_page = None
     wait(PDL)
+    q = tl.load(own + d, mine, 0.0)
+    peak = tl.full((BT,), -1e30, tl.float32)
+    total = tl.zeros((BT,), tl.float32)
+    acc = tl.zeros((BT, BD), tl.float32)
     if CACHE is not None:
+        PAGE: tl.constexpr = 4 * SIZE * H * D
         in_page = CACHE + ((at // count * SIZE + t) * H + head) * (2 * D)
         keep = tl.load(row + 4)
         if keep > 0:
             for part in tl.static_range(2):
-                pair = tl.load(own + (1 + part) * D + d, mine)
-                tl.store(in_page + keep * (4 * SIZE * H * D) + part * D + d, pair, mine)
-    if head == 0:
-        mixed = _attend_head(own, in_page, row, ROTATION, back, ahead, SIZE, H, D, BD, BT, True)
-    else:
-        mixed = _attend_head(own, in_page, row, ROTATION, back, ahead, SIZE, H, D, BD, BT, False)
-    tl.store(OUT + ((at * SIZE + t) * H + head) * D + d, mixed, mine)
+                tl.store(in_page + keep * PAGE + part * D + d, tl.load(own + (1 + part) * D + d, mine), mine)
+        for seen in range(low, cached):
+            peak, total, acc = _take_block(q, peak, total, acc, in_page + tl.load(row + 6 + seen) * PAGE, SIZE, D)
+    for seen in range(tl.maximum(low, cached), tl.minimum(index + ahead + 1, tl.cdiv(length, SIZE))):
+        keys = own + D + (seen - index) * (3 * SIZE * H * D)
+        peak, total, acc = _take_block(q, peak, total, acc, keys, tl.minimum(length - seen * SIZE, SIZE), D)
+    tl.store(OUT + ((at * SIZE + t) * H + head) * D + d, acc / tl.maximum(total, 1e-30)[:, None], mine)
 
 
 @triton.jit
@@ -154,9 +142,12 @@ def block_attention(
     halves, size, heads, _, head = qkv.shape
     out = qkv.new_empty(halves, size, heads * head)
     reach = min(back, len(rotation)), min(ahead, len(rotation))
-    shape = blocks.shape[1], size, heads, head, block(head), block(size)
-    operands = qkv, rotation, blocks, cache, out, len(blocks), *reach, *shape
-    launch(_attend, (halves, heads), *operands, warps=4 if size > 32 else 2, stages=1 if cache is None else 2)
+    count, columns = blocks.shape
+    frame = columns, size, 3 * heads * head, head, block(head)
+    launch(_rotate, (halves * size,), qkv, rotation, blocks, count, *frame, warps=1)
+    shape = columns, size, heads, head, block(head), block(size)
+    options = {"warps": 4, "stages": 3} if size > 32 else {"warps": 2, "stages": 1}
+    launch(_attend, (halves, heads), qkv, blocks, cache, out, count, *reach, *shape, **options)
     return out
 
 

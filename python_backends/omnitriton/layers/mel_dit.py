@@ -140,5 +140,4 @@ def _embed_times(weights: Weights, width: int, times: list[float]) -> Tensor:
 def _rotation(head: int) -> Tensor:
     """As `block_attention` takes it."""
     angles = torch.arange(LONGEST_WINDOW)[:, None] * 10_000 ** -(torch.arange(0, head, 2) / head)
-    signed = torch.stack([-angles.sin(), angles.sin()], 2).flatten(1)
-    return torch.stack([angles.cos().repeat_interleave(2, 1), signed], 1)
+    return torch.stack([angles.cos(), angles.sin()], 1)

@@ -31,11 +31,15 @@ class FlowOps:
         """A frame sees its own block, and that many blocks `back` and `ahead`, within its window's length.
 
         `qkv` is [2 * blocks, frames, heads, 3, head]: guided, and then free. `blocks` has a row of `Block` for each,
-        and `cache` is [pages, 2, frames, heads, 2, head]. The first head's queries and keys are rotated: `rotation` is
-        [positions, 2, head], what multiplies each element and what multiplies the other of its pair.
+        and `cache` is [pages, 2, frames, heads, 2, head]. The first head's queries and keys are rotated in place, by
+        the cosines and sines in `rotation` [positions, 2, head / 2].
         """
         size = qkv.shape[1]
         halves = qkv.unflatten(0, (2, -1))
+        positions = blocks[:, Block.INDEX, None] * size + torch.arange(size, device=qkv.device)
+        turn = torch.complex(*rotation[positions].unbind(2))[:, :, None]
+        first = halves[:, :, :, 0, :2]
+        first.copy_(torch.view_as_real(torch.view_as_complex(first.float().unflatten(-1, (-1, 2))) * turn).flatten(-2))
         out = torch.zeros_like(halves[..., 0, :])
         for at, row in enumerate(blocks.tolist()):
             cached = row[Block.CACHED]
@@ -47,12 +51,12 @@ class FlowOps:
             own = slice(at, at + -(-length // size) - cached)
             pages = [] if cache is None else [cache[page] for page in row[Block.PAGES :][:cached]]
             pairs = torch.cat([*pages, halves[:, own, :, :, 1:].flatten(1, 2)], 1)[:, :length]
-            queries = _rotated(halves[:, own, :, :, 0].flatten(1, 2), rotation[cached * size :])
-            keys = _rotated(pairs[..., 0, :], rotation)
+            queries = halves[:, own, :, :, 0].flatten(1, 2).transpose(1, 2)
+            keys, values = pairs.permute(3, 0, 2, 1, 4)
             indices = torch.arange(cached * size + queries.shape[2], device=qkv.device) // size
             distance = indices[:length] - indices[cached * size :, None]
             visible = (distance >= -back) & (distance <= ahead)
-            mixed = F.scaled_dot_product_attention(queries, keys, pairs[..., 1, :].transpose(1, 2), visible)
+            mixed = F.scaled_dot_product_attention(queries, keys, values, visible)
             out[:, own] = mixed.transpose(1, 2).unflatten(1, (-1, size))
         return out.flatten(0, 1).flatten(2)
 
@@ -84,14 +88,6 @@ class FlowOps:
         doubled = _snake(doubled.unflatten(1, (channels, 2)).mT.flatten(2), factors[..., None])
         halved = F.conv1d(_extend(doubled, 2 * lengths, half - 1, half), down, stride=2, groups=channels)
         return _narrowed(within(halved, lengths).mT, dtype)
-
-
-def _rotated(x: Tensor, rotation: Tensor) -> Tensor:
-    """[windows, frames, heads, head] to [windows, heads, frames, head]."""
-    first = x[:, :, 0].float()
-    own, other = rotation[: x.shape[1]].unbind(1)
-    turned = first * own + first.unflatten(-1, (-1, 2)).flip(-1).flatten(-2) * other
-    return torch.cat([turned.to(x.dtype)[:, :, None], x[:, :, 1:]], 2).transpose(1, 2)
 
 
 def _snake(x: Tensor, factors: Tensor) -> Tensor:

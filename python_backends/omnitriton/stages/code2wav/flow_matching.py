@@ -31,6 +31,7 @@ VOCODER_CALL = 600  # frames
 GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand
 HORIZON = 0.5  # seconds: a new stream waits while those with less in hand have as much work ahead
 STARTING_WORK = 3  # a stream's first two windows, as a multiple of its first
+CALLS_A_CHUNK = 3  # that a chunk may take once it is due: the one under way, another's, and its own
 RETRY = 0.01  # seconds until a new stream that has to wait is considered again
 
 
@@ -110,6 +111,7 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         self._frames = 0
         self._recent_seconds = 0.0  # that the latest calls took, and their blocks. Both decay
         self._recent_blocks = 1.0
+        self.call_seconds = 0.0  # of the latest
         device = codec.device
         shape = codec.dit.shape
         sizes = codec.chunking
@@ -138,8 +140,8 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         due = [job for job in self.jobs if job.due]
         for job in due:
             job.skip_cached_prompt()
-        playing = [job for job in due if job.output.playback.started]
-        new = [job for job in due if not job.output.playback.started]
+        playing = [job for job in due if job.has_begun]
+        new = [job for job in due if not job.has_begun]
         ready = sorted(playing + self._admitted(new), key=lambda job: job.lead)
         if ready:
             self._decode(self._fill([job for job in ready if job.lead <= GRACE] or ready))
@@ -181,8 +183,11 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         solved = zip(batch, windows, self.flow(windows), strict=True)
         pcm = self._vocoder([job.take(path, window.conditions) for job, window, path in solved])
         for job, samples in zip(batch, pcm, strict=True):
-            job.send(samples)
-        self._recent_seconds = self._recent_seconds * 7 / 8 + time.monotonic() - began
+            job.receive(samples)
+        self.call_seconds = time.monotonic() - began
+        for job in batch:
+            job.send()
+        self._recent_seconds = self._recent_seconds * 7 / 8 + self.call_seconds
         self._recent_blocks = self._recent_blocks * 7 / 8 + blocks
 
     def _pcm(self, features: Tensor, lengths: Tensor) -> Tensor:
@@ -220,6 +225,11 @@ class _FlowJob(Code2WavJob):
         self._skipped = 0  # frames at the prompt's start, which are in its pages
         self._context: tuple[Tensor, ...] = worker.blank  # the paths and conditions of solved frames after those
         self._mel = self._context[0][:, -1]  # the latest final frames
+        self._unsent = b""
+        self._speed = opening.speed
+        self._opened = time.monotonic()
+        self._seconds_a_code = 0.0  # at which those of its first chunk came
+        self._chunks = 0
         self._played = 0  # frames sent since the prompt
         self._playing = slice(0)  # of the vocoder's window
 
@@ -227,6 +237,8 @@ class _FlowJob(Code2WavJob):
         codes = read_codes(frames, self._worker.codec.codebook).tolist()
         self.codes += codes if len(self.codes) < self._prompt else self.voice.spoken(codes)
         self._received += len(codes)
+        if not self.has_begun:
+            self._seconds_a_code = (time.monotonic() - self._opened) / max(self._received - self._prompt, 1)
         if self._received >= self._wanted and not self.due:
             self._ask()
 
@@ -246,6 +258,10 @@ class _FlowJob(Code2WavJob):
     @property
     def lead(self) -> float:
         return self.output.playback.lead if self.output.playback.started else GRACE
+
+    @property
+    def has_begun(self) -> bool:
+        return self._chunks > 0
 
     @property
     def is_pressing(self) -> bool:
@@ -313,16 +329,29 @@ class _FlowJob(Code2WavJob):
         size = (self._end - self._prompt) // 2 // self._block * self._block
         self._start = len(self.codes) if last else self._end
         self._end += min(max(size, sizes.smallest), sizes.largest)
-        if self.output.playback.started:  # a first chunk is better off with the card to itself
+        if self.has_begun or len(self._jobs) > 1:  # a lone first chunk is better off with the card to itself
             self._ask()
         return (self.voice.features(mel, position, self._playing),)
 
-    def send(self, pcm: Tensor) -> None:
-        samples = pcm[self._playing].cpu().numpy().tobytes()
+    def receive(self, pcm: Tensor) -> None:
+        self._unsent += pcm[self._playing].cpu().numpy().tobytes()
+        self._chunks += 1
+
+    def send(self) -> None:
         with self.port.guard():
-            self.output.send(samples)
             self._ask()
-            self.finish_if_done()
+            if not self._keeps_first_chunk():
+                self.output.send(self._unsent)
+                self._unsent = b""
+                self.finish_if_done()
+
+    def _keeps_first_chunk(self) -> bool:
+        """Until the second is ready, if on a busy GPU it would run out first. A late start is better than a gap."""
+        if self._chunks > 1 or self.drained or len(self._jobs) == 1 or not self._worker.codec.device.queues:
+            return False
+        codes_seconds = 0 if self.closed else max(self._missing, 0) * self._seconds_a_code
+        playing_seconds = len(self._unsent) / 2 / self._worker.sample_rate / self._speed
+        return codes_seconds + CALLS_A_CHUNK * self._worker.call_seconds > playing_seconds
 
     def _ask(self) -> None:
         """Tells the talker how far it must go, so that it rests while this stage is behind."""

@@ -27,7 +27,7 @@ BUDGET_PER_LETTER = 2.5
 SAFE_LEAD = 4.0  # seconds that a listener must have in hand for a passage to be kept back whole
 LONG_QUEUE = 24  # streams that wait for a place
 FEW_STREAMS = 16  # that may stand still for a new one's first frame. With more, the card's time is better spent
-CODEC_HEAD_START = 0.0005  # seconds in which the codec can queue a first frame
+CODEC_HEAD_START = 0.001  # seconds in which the codec can queue a first frame
 
 M = TypeVar("M", bound=Model)
 
