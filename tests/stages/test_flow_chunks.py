@@ -91,11 +91,11 @@ def test_a_new_stream_waits_while_one_that_is_playing_has_no_time_to_spare(tiny_
 
     now[0] += len(begin().audio) / 24_000 - 0.1
     chain.workers["code2wav"]._recent_seconds = 60
-    late = begin()
-    assert not len(late.audio)
+    begin()
+    assert chain.workers["code2wav"].counters()["steps"] == 1
     now[0] += 1  # the first has run dry for want of codes, which waiting would not help
     chain.settle()
-    assert len(late.audio)
+    assert chain.workers["code2wav"].counters()["steps"] == 2
 
 
 @pytest.mark.parametrize("slow", [False, True])

@@ -54,7 +54,7 @@ class Token2Wav(FlowCodec):
         block = dit.static_chunk_size // 2
         delay = PITCH_LOOKAHEAD + config.hift.conv_pre_look_right + 1
         self.chunking = Chunking(
-            block // 2, peek.pre_lookahead_len, block, 2 * block, 2 * block, 0, LONGEST_PROMPT, 42, delay
+            block // 2, peek.pre_lookahead_len, block, 2 * block, 2 * block, 0, LONGEST_PROMPT, 42, delay, call=1300
         )
 
         self._codes = flow.take("input_embedding.weight", own.vocab_size, mels)

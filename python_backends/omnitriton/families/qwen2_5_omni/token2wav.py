@@ -52,7 +52,7 @@ class Token2Wav(FlowCodec):
         self.frames_per_code = dit.repeats
         self.features = dit.mel_dim
         history, ahead = (block * sum(blocks) for blocks in zip(*reaches, strict=True))
-        self.chunking = Chunking(2 * block, 0, 2 * block, 8 * block, history, ahead, 0, 36, 12)
+        self.chunking = Chunking(2 * block, 0, 2 * block, 8 * block, history, ahead, 0, 36, 12, call=800)
         self._vocoder = BigVGAN(weights / "code2wav_bigvgan_model", config.bigvgan_config, vocoder_dtype)
 
         widths = [dit.mel_dim, dit.enc_dim, dit.emb_dim, dit.enc_emb_dim]

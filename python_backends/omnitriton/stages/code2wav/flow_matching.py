@@ -25,10 +25,9 @@ from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_
 from omnitriton.stages.worker import Port
 
 NEED = memory.MemoryNeed(5 * memory.GIB)  # the published weights, the graphs, and the largest call's activations
-CALL = 800  # frames in one call on a GPU: enough to fill it, and soon over
 MOST_PAGES = 256
 VOCODER_CALL = 600  # frames
-GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand
+GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand, at least
 HORIZON = 0.5  # seconds: a new stream waits while those with less in hand have as much work ahead
 STARTING_WORK = 3  # a stream's first two windows, as a multiple of its first
 CALLS_A_CHUNK = 3  # that a chunk may take once it is due: the one under way, another's, and its own
@@ -47,6 +46,7 @@ class Chunking(NamedTuple):
     longest_prompt: int
     vocoder_history: int  # in frames of the spectrogram, like the next
     vocoder_delay: int  # held back until what follows them is final
+    call: int  # frames that a GPU solves at once: enough to fill it, and soon over
 
 
 class Voice:
@@ -111,7 +111,6 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         self._frames = 0
         self._recent_seconds = 0.0  # that the latest calls took, and their blocks. Both decay
         self._recent_blocks = 1.0
-        self.call_seconds = 0.0  # of the latest
         device = codec.device
         shape = codec.dit.shape
         sizes = codec.chunking
@@ -124,7 +123,7 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         chunk = (sizes.largest + sizes.ahead) * rate
         prompt_blocks = -(-sizes.longest_prompt * rate // shape.block)
         window_blocks = prompt_blocks + (sizes.history * rate + chunk) // shape.block
-        self._call_blocks = (CALL if device.is_cuda else CALL // 4) // shape.block
+        self._call_blocks = (sizes.call if device.is_cuda else sizes.call // 4) // shape.block
         self.flow = FlowRunner(device, codec.dit, codec.embed, max(window_blocks, self._call_blocks), prompt_blocks)
         lengths = lengths_up_to(sizes.vocoder_history + sizes.vocoder_delay + chunk, shape.block)
         self._vocoder = WindowRunner(device, self._pcm, (device.zeros(1, codec.features),), lengths, VOCODER_CALL)
@@ -142,10 +141,17 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
             job.skip_cached_prompt()
         playing = [job for job in due if job.has_begun]
         new = [job for job in due if not job.has_begun]
-        ready = sorted(playing + self._admitted(new), key=lambda job: job.lead)
+        grace = max(GRACE, self.turnaround)
+        ready = sorted(playing + self._admitted(new), key=lambda job: job.lead(grace))
         if ready:
-            self._decode(self._fill([job for job in ready if job.lead <= GRACE] or ready))
+            self._decode(self._fill([job for job in ready if job.lead(grace) <= grace] or ready))
         return bool(ready)
+
+    @property
+    def turnaround(self) -> float:
+        """Seconds that a chunk may take once it is due, if every stream wants a share of the calls."""
+        blocks = min(self._call_blocks, sum(job.blocks for job in self.jobs))
+        return CALLS_A_CHUNK * blocks * self._recent_seconds / self._recent_blocks
 
     def patience(self) -> float | None:
         return RETRY if any(job.due for job in self.jobs) else None
@@ -184,11 +190,10 @@ class FlowCodecWorker(Code2WavWorker["_FlowJob"]):
         pcm = self._vocoder([job.take(path, window.conditions) for job, window, path in solved])
         for job, samples in zip(batch, pcm, strict=True):
             job.receive(samples)
-        self.call_seconds = time.monotonic() - began
+        self._recent_seconds = self._recent_seconds * 7 / 8 + time.monotonic() - began
+        self._recent_blocks = self._recent_blocks * 7 / 8 + blocks
         for job in batch:
             job.send()
-        self._recent_seconds = self._recent_seconds * 7 / 8 + self.call_seconds
-        self._recent_blocks = self._recent_blocks * 7 / 8 + blocks
 
     def _pcm(self, features: Tensor, lengths: Tensor) -> Tensor:
         return (self.codec.vocode(features, lengths) * 32767).round_().to(torch.int16)
@@ -255,9 +260,8 @@ class _FlowJob(Code2WavJob):
     def drained(self) -> bool:
         return len(self.codes) <= max(self._prompt, self._start)
 
-    @property
-    def lead(self) -> float:
-        return self.output.playback.lead if self.output.playback.started else GRACE
+    def lead(self, if_unheard: float) -> float:
+        return self.output.playback.lead if self.output.playback.started else if_unheard
 
     @property
     def has_begun(self) -> bool:
@@ -351,7 +355,7 @@ class _FlowJob(Code2WavJob):
             return False
         codes_seconds = 0 if self.closed else max(self._missing, 0) * self._seconds_a_code
         playing_seconds = len(self._unsent) / 2 / self._worker.sample_rate / self._speed
-        return codes_seconds + CALLS_A_CHUNK * self._worker.call_seconds > playing_seconds
+        return codes_seconds + self._worker.turnaround > playing_seconds
 
     def _ask(self) -> None:
         """Tells the talker how far it must go, so that it rests while this stage is behind."""
