@@ -29,6 +29,7 @@ def mp4(frames: np.ndarray, fps: int, lossless: bool, sound: np.ndarray | None =
             video = container.add_stream(
                 "libx264rgb" if lossless else "libx264", fps, {"crf": "0" if lossless else "18"}
             )
+            video.thread_type = "FRAME"  # quicker than slices of each frame, and smaller
             video.height, video.width = frames.shape[1:3]
             video.pix_fmt = "rgb24" if lossless else "yuv420p"
             if not lossless:

@@ -55,6 +55,8 @@ class Models:
                 _quantise(model, ProjectionContext(ops, components.device.place, components.weight_device, fp8=True))
             if self.fused:
                 wan.fuse(model, ops)
+        if self.fused and "vae" in self.loaded:
+            wan.use_channels_last(self.loaded["vae"])
         for part in self.loaded.values():
             if isinstance(part, torch.nn.Module):
                 components.place_model(part)

@@ -26,6 +26,13 @@ def fuse(model: Any, ops: JointOps) -> None:
         block.forward = wraps(block.forward)(partial(blocks.run_block, block))
 
 
+def use_channels_last(vae: nn.Module) -> None:
+    """The layout that tensor cores take. Otherwise each convolution copies its input and its output."""
+    for layer in vae.modules():
+        if isinstance(layer, nn.Conv3d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last_3d)
+
+
 class _Blocks:
     """Owns the noise levels of the pass that is under way. One thread at a time runs the model.
 
