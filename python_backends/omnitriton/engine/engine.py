@@ -1,6 +1,7 @@
 """The engine of an autoregressive stage. A step is extend, plan, launch, receive, record."""
 
 import time
+from collections.abc import Iterable
 from operator import add
 from typing import cast
 
@@ -139,7 +140,7 @@ class Engine:
         self._awaited = any(each.awaited and each.samples_launched == 1 for each in launched)
         return sampled if self._pending or not pending else self._receive(pending)
 
-    def states(self, rows: dict[Generation, int]) -> Tensor:
+    def states(self, rows: Iterable[tuple[Generation, int]]) -> Tensor:
         """A copy, on the device, of `Model.state` for that many first rows of each running generation, end to end."""
         return self._runner.states(rows)
 

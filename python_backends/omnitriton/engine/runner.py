@@ -1,7 +1,7 @@
 """Runs a planned step on the device, from a CUDA graph where there is one for its size."""
 
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import chain, cycle
 from typing import NamedTuple, cast
@@ -204,8 +204,8 @@ class Runner:
         outputs = [self._model.tap_output(self._tapped[some]) for some in slots.split(TAP_ROWS)]
         return torch.cat(outputs).to("cpu", non_blocking=True)
 
-    def states(self, rows: dict[Generation, int]) -> Tensor:
-        slots = torch.cat([_cache_slots(generation, range(count)) for generation, count in rows.items()])
+    def states(self, rows: Iterable[tuple[Generation, int]]) -> Tensor:
+        slots = torch.cat([_cache_slots(generation, range(count)) for generation, count in rows])
         return self._states[self._device.upload(slots)]
 
     def _describe(self, spans: list[Span], sampling: list[Span], tile_tokens: int) -> None:

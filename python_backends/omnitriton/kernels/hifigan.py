@@ -97,7 +97,7 @@ def _smooth_snake(
     closing = _doubled(channel, last, last, TAPS, 1, C, HALF)
     inputs = ()
     for shift in tl.static_range(1 - HALF, HALF):
-        inputs += (tl.load(channel + tl.minimum(tl.maximum(t + shift, 0), last) * C),)
+        inputs += (tl.load(channel + tl.minimum(tl.maximum(t + shift, 0), last) * C),)  # type: ignore[assignment]
     total = tl.zeros((B,), tl.float32)
     for tap in tl.static_range(2 * HALF):
         doubled = tl.zeros((B,), tl.float32)

@@ -18,7 +18,7 @@ from omnitriton.protocol.errors import RequestError, SetupError
 from omnitriton.protocol.messages import Array, Code2WavRequest, encode
 from omnitriton.protocol.parameters import LARGEST
 from omnitriton.stages.arrays import to_tensor
-from omnitriton.stages.code2wav.flow_matching import Chunking, FlowCodec, Voice
+from omnitriton.stages.code2wav.flow_codec import Chunking, FlowCodec, Voice
 
 POSITION_TAPS = 31
 POSITION_GROUPS = 16

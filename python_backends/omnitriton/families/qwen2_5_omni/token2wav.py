@@ -17,7 +17,7 @@ from omnitriton.layers.weights import Weights
 from omnitriton.loading.models import in_float32
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Code2WavRequest
-from omnitriton.stages.code2wav.flow_matching import Chunking, FlowCodec, Voice
+from omnitriton.stages.code2wav.flow_codec import Chunking, FlowCodec, Voice
 
 
 def sample_noise(seed: int, start: int, end: int, block: int, mels: int) -> Tensor:

@@ -207,7 +207,7 @@ class Transcriber:
 
     def _finish(self, rows: dict[_Decoding, int]) -> None:
         """All at once, since the device stands still while the host reads from it."""
-        states = dict(zip(rows, self.engine.states({**rows}).split([*rows.values()]), strict=True))
+        states = dict(zip(rows, self.engine.states(rows.items()).split([*rows.values()]), strict=True))
         starts = {each: states[each][each.start_row] for each in rows if each.start_row is not None}
         logprobs = self._model.first_logprobs(torch.stack([*starts.values()]), self._special) if starts else ()
         special = dict(zip(starts, logprobs, strict=True))
