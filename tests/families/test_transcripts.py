@@ -115,14 +115,14 @@ def test_a_sentence_that_whisper_passes_over_is_heard_again(chain, monkeypatch):
     samples = np.concatenate([np.pad(meetings.spoken(text), RATE // 2) for text in said])
     sample = transcriber.Transcriber._sample
 
-    async def passing_over(self, slot, prompt, sampling, seed):
+    async def passing_over(self, slot, prompt, sampling, seed, start_row):
         """Whisper omits the middle sentence, as it does in about one window of ten."""
-        sampled = await sample(self, slot, prompt, sampling, seed)
+        sampled = await sample(self, slot, prompt, sampling, seed, start_row)
         stops = [at for at, token in enumerate(sampled.tokens, 1) if self.vocabulary.text([token]) == "."]
         if len(stops) < 3:
             return sampled
         kept = sampled.tokens[: stops[0]] + sampled.tokens[stops[1] :]
-        forced = await sample(self, slot, prompt + kept, Sampling(max_tokens=1), seed)
+        forced = await sample(self, slot, prompt + kept, Sampling(max_tokens=1), seed, start_row)
         return forced._replace(tokens=kept, cut=False, states=forced.states[: len(prompt) + len(kept)])
 
     monkeypatch.setattr(transcriber.Transcriber, "_sample", passing_over)
