@@ -110,9 +110,7 @@ class Stage:
         else:
             messages = [message for message in envelope.messages if message.to != self._name] + added
             reports = None if envelope.reports is None else [*envelope.reports, self._report()]
-            own_address = {self._name: self._loop.mailbox.address}
-            addresses = None if envelope.addresses is None else envelope.addresses | own_address
-            onward = Envelope(envelope.owner, envelope.wait_at, messages, reports, addresses)
+            onward = Envelope(envelope.owner, envelope.wait_at, messages, reports)
             response = pb.InferenceResponse([triton_utils.packed_tensor("out", onward)])
         sender.send(response, triton_utils.FINAL)
 

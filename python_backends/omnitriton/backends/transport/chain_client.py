@@ -8,9 +8,7 @@ from functools import partial
 
 from omnitriton.backends.transport import triton_utils
 from omnitriton.backends.transport.envelopes import HEARTBEAT, Assembler, Outbox, pack
-from omnitriton.backends.transport.mailbox import Mailbox
-from omnitriton.backends.transport.shortcut import Shortcut
-from omnitriton.protocol.messages import Abort, Body, Datagram, Envelope, Failed, Message, Open
+from omnitriton.protocol.messages import Abort, Body, Envelope, Failed, Message, Open
 from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.topology import FRONT, Chain
 
@@ -23,12 +21,9 @@ Arrival = tuple[str, str, Body]  # stream, source stage, body
 class ChainClient:
     """Owns a front's streams on one replica of a chain, and the threads that carry their envelopes. The front's reply
     thread calls in, one lock guards the state, and `deliver` is called under it from any of these threads.
-
-    It learns the addresses of the stages' mailboxes from the envelopes that it submits.
     """
 
-    def __init__(self, ensemble: str, chain: Chain, mailbox: Mailbox, deliver: Callable[[list[Arrival]], None]) -> None:
-        self._mailbox = mailbox
+    def __init__(self, ensemble: str, chain: Chain, deliver: Callable[[list[Arrival]], None]) -> None:
         self._ensemble = ensemble
         self.stages = chain.stages
         self._deliver = deliver
@@ -54,8 +49,7 @@ class ChainClient:
                 self._heartbeats = dict.fromkeys(self.stages, time.monotonic())
             self._streams.add(stream)
             self._opened_at = time.monotonic()
-            if not Shortcut(self._mailbox, self._owner, self._addresses, self.stages[:1]).send(opening, messages):
-                self._send(messages)
+            self._send(messages)
             self._has_streams.notify_all()
 
     def send(self, stream: str, body: Body) -> None:
@@ -63,11 +57,6 @@ class ChainClient:
         with self._lock:
             if stream in self._streams:
                 self._send(pack(FRONT, self.stages[0], stream, body))
-
-    def arrivals_in(self, datagram: Datagram) -> list[Arrival]:
-        """None of another client's."""
-        with self._lock:
-            return self._arrivals(datagram.messages) if datagram.owner == self._owner else []
 
     def forget(self, stream: str) -> None:
         with self._lock:
@@ -92,7 +81,6 @@ class ChainClient:
         self._owner = uuid.uuid4().hex
         self._streams: set[str] = set()
         self._heartbeats = {}
-        self._addresses: dict[str, str] = {}
         self._outbox = Outbox()
         self._assembler = Assembler()
 
@@ -111,7 +99,7 @@ class ChainClient:
                 self._has_messages.wait_for(lambda: self._outbox or not self._running)
                 if not self._running:
                     return
-                envelope = Envelope(self._owner, None, self._outbox.take(), addresses={FRONT: self._mailbox.address})
+                envelope = Envelope(self._owner, None, self._outbox.take())
             self._send_envelope(envelope)
 
     def _collect(self, stage: str) -> None:
@@ -138,13 +126,8 @@ class ChainClient:
     def _unpack(self, envelope: Envelope) -> None:
         if envelope.wait_at:
             self._heartbeats[envelope.wait_at] = time.monotonic()
-        self._addresses = envelope.addresses or self._addresses
-        if arrivals := self._arrivals(envelope.messages):
-            self._deliver(arrivals)
-
-    def _arrivals(self, messages: list[Message]) -> list[Arrival]:
         arrivals = []
-        for message in messages:
+        for message in envelope.messages:
             if message.to in self.stages:  # for an earlier stage, so it has to go round again
                 self._send([message])
                 continue
@@ -153,4 +136,5 @@ class ChainClient:
                 self._streams.discard(message.stream)
             elif body is not None:
                 arrivals.append((message.stream, message.source, body))
-        return arrivals
+        if arrivals:
+            self._deliver(arrivals)
