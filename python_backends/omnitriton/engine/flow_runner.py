@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from omnitriton.engine.graphs import BucketedGraphs
+from omnitriton.engine.graphs import BucketedGraphs, counts_up_to
 from omnitriton.engine.input_buffers import InputBuffer
 from omnitriton.kernels.operands import Block
 from omnitriton.layers.mel_dit import MelDiT
@@ -38,7 +38,7 @@ class FlowRunner:
         self._path = device.zeros(most_blocks * shape.block, len(dit.solver.times) + 1, shape.mels)
         self._conditions = device.zeros(most_blocks * shape.block, 2, shape.width)
         self._blocks = InputBuffer(device, most_blocks, Block.PAGES + most_pages, dtype=torch.int32)
-        self._graphs = BucketedGraphs(device, self._solve, _block_counts(most_blocks))
+        self._graphs = BucketedGraphs(device, self._solve, counts_up_to(most_blocks, smallest=1, fineness=6))
 
     def blocks(self, frames: int) -> int:
         return -(-frames // self._size)
@@ -77,11 +77,3 @@ class FlowRunner:
         conditions = self._conditions[: count * self._size].unflatten(0, (count, -1))
         blocks = self._blocks.device[:count]
         self._dit.solve(lambda point, at: self._embed(point, conditions, blocks, at), path, blocks)
-
-
-def _block_counts(most: int) -> list[int]:
-    """That get graphs: each is about a sixth more than the last."""
-    counts = [most]
-    while counts[-1] > 1:
-        counts.append(counts[-1] * 6 // 7)
-    return counts[::-1]

@@ -84,7 +84,12 @@ def fit(size: int, sizes: list[int]) -> int:
 
 def lengths_up_to(longest: int, unit: int) -> list[int]:
     """The lengths that get graphs: multiples of `unit`, each about a quarter more than the last."""
-    units = [-(-longest // unit)]
-    while units[-1] > 2:
-        units.append(units[-1] * 4 // 5)
-    return [count * unit for count in reversed(units)]
+    return [count * unit for count in counts_up_to(-(-longest // unit), smallest=2, fineness=4)]
+
+
+def counts_up_to(largest: int, smallest: int, fineness: int) -> list[int]:
+    """Each is more than the last by about one part in `fineness`."""
+    counts = [largest]
+    while counts[-1] > smallest:
+        counts.append(counts[-1] * fineness // (fineness + 1))
+    return counts[::-1]
