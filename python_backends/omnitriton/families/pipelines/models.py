@@ -54,7 +54,7 @@ class Models:
             if components.wants_fp8():
                 _quantise(model, ProjectionContext(ops, components.device.place, components.weight_device, fp8=True))
             if self.fused:
-                wan.fuse(model, ops)
+                wan.fuse(model, components.device.ops)
         if self.fused and "vae" in self.loaded:
             wan.use_channels_last(self.loaded["vae"])
         for part in self.loaded.values():

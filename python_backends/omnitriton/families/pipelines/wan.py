@@ -7,9 +7,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+from omnitriton.kernels.operands import Linear
 from omnitriton.kernels.packing import GATE, SCALE
 from omnitriton.layers.projection import Projection
-from omnitriton.ops.joint import JointOps
+from omnitriton.ops.plain import PlainOps
 
 
 def can_fuse(model: Any) -> bool:
@@ -18,7 +19,7 @@ def can_fuse(model: Any) -> bool:
     return is_wan and model.config.cross_attn_norm and model.config.added_kv_proj_dim is None
 
 
-def fuse(model: Any, ops: JointOps) -> None:
+def fuse(model: Any, ops: PlainOps) -> None:
     blocks = _Blocks(ops)
     forward = model.forward
     model.forward = wraps(forward)(partial(blocks.run_model, forward))
@@ -39,7 +40,7 @@ class _Blocks:
     TI2V gives each token a level. There are two at most, so a block works out its modulations once for each.
     """
 
-    def __init__(self, ops: JointOps) -> None:
+    def __init__(self, ops: PlainOps) -> None:
         self._ops = ops
         self._levels: Tensor | None = None  # each token's, as an index into the next
         self._examples: Tensor | None = None  # a token of each level
@@ -71,7 +72,7 @@ class _Blocks:
         x, normed = modulate(
             x, self._attend(block.attn2, normed, encoder_hidden_states.flatten(0, 1), batch), second, 1
         )
-        return modulate(x, _feed_forward(block.ffn, normed), second, 2)[0].view_as(hidden_states)
+        return modulate(x, _feed_forward(self._ops, block.ffn, normed), second, 2)[0].view_as(hidden_states)
 
     def _attend(self, attention: Any, x: Tensor, source: Tensor, batch: int, rotation: Any = None) -> Tensor:
         queries = attention.to_q(x)
@@ -93,12 +94,12 @@ def _modulations(block: Any, temb: Tensor) -> tuple[Tensor, Tensor]:
     return first, second
 
 
-def _feed_forward(mlp: Any, x: Tensor) -> Tensor:
+def _feed_forward(ops: PlainOps, mlp: Any, x: Tensor) -> Tensor:
     """The GELU joins one of the products, unless an adapter is wrapped around them."""
     up = mlp.net[0].proj
     down = mlp.net[2]
     if isinstance(down, Projection):
         return down(up(x), gelu="before")
-    if x.is_cuda and isinstance(up, nn.Linear):
-        return down(torch._addmm_activation(up.bias, x, up.weight.T, use_gelu=True))
+    if isinstance(up, nn.Linear):
+        return down(ops.gelu_product(x, Linear(up.weight, up.bias), tanh=True))
     return mlp(x)
