@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -102,6 +103,24 @@ def test_the_tritonserver_command_is_the_real_one_and_never_shadows_the_systems(
     assert subprocess.check_output([ours, "--a", "b c"], env=os.environ | path, text=True) == "system --a b c\n"
 
 
+def assert_a_reload_fails_the_stream_that_it_cuts(server, models):
+    ended = threading.Event()
+
+    def pieces():
+        yield "Hello there, and welcome to the first of many sentences. The next "
+        ended.wait(120)
+
+    reply = server.client.speak_live(pieces(), voice="me", seed=1)
+    next(iter(reply))
+    (models / "talker/1/model.py").touch()
+    with tritonclient.grpc.InferenceServerClient(server.url) as control:
+        control.load_model("talker")
+    with pytest.raises(OmnitritonError, match="the talker was reloaded"):
+        reply.result()
+    ended.set()
+    assert len(server.client.speak("hi", voice="me", talker={"max_tokens": 4}).result().audio)
+
+
 def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_checkpoints, tmp_path):
     models = tmp_path / "models"
     options = {"voice": "me", "seed": 1, "talker": {"max_tokens": 4}}
@@ -117,5 +136,6 @@ def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_chec
                 control.load_model(name)
         assert_same_audio(server.client.speak("hi", **options).result().audio, before, steps=1)
         wait_for(lambda: server.client.speak("hi", **options).result() and metric(server, "finished_total"))
+        assert_a_reload_fails_the_stream_that_it_cuts(server, models)
         server.process.terminate()
         assert server.process.wait(60) == 0

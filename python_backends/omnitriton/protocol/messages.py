@@ -333,6 +333,15 @@ class Envelope(Struct, frozen=True, array_like=True):
     wait_at: str | None = None
     messages: list[Message] = []
     reports: list[Report] | None = None  # if a list, each stage adds its own
+    addresses: dict[str, str] | None = None  # likewise, of the stages' mailboxes
+
+
+class Datagram(Struct, frozen=True, array_like=True):
+    """Some of a stream's first messages, which go to a mailbox without an envelope."""
+
+    owner: str
+    messages: list[Message]
+    addresses: dict[str, str] = {}  # with an opening: of the owner's mailbox, and those of its chain's stages
 
 
 class Outcome(Struct, frozen=True, array_like=True):
@@ -345,6 +354,7 @@ class Outcome(Struct, frozen=True, array_like=True):
 
 encode = msgspec.msgpack.encode
 decode_envelope = msgspec.msgpack.Decoder(Envelope).decode
+decode_datagram = msgspec.msgpack.Decoder(Datagram).decode
 decode_body = msgspec.msgpack.Decoder(
     (Chat | Transcription | Speech | Prompt | TalkerRequest | Code2WavRequest)
     | (DiffusionRequest | DitRequest | VaeRequest | Files)

@@ -2,11 +2,9 @@
 
 import json
 import logging
-import queue
 import re
 import secrets
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -20,9 +18,10 @@ from omnitriton.backends.fronts.metrics_client import MetricsClient
 from omnitriton.backends.fronts.sent_files import RequestFiles
 from omnitriton.backends.transport import triton_utils
 from omnitriton.backends.transport.chain_client import Arrival, ChainClient
+from omnitriton.backends.transport.mailbox import Mailbox
 from omnitriton.protocol.draining import DrainWatcher
 from omnitriton.protocol.errors import RequestError
-from omnitriton.protocol.messages import Abort, Audio, Body, Failed, Missing, Open, Progress, Text, Upload
+from omnitriton.protocol.messages import Abort, Audio, Body, Datagram, Failed, Missing, Open, Progress, Text, Upload
 from omnitriton.protocol.shared_memory import allow_many_files
 from omnitriton.protocol.spans import NO_SPAN, Span
 from omnitriton.protocol.timing import Timing
@@ -102,10 +101,10 @@ class Front:
         self._unchecked: list[str] = []  # in this round of polling for cancelled calls
         self._poll_at = 0.0
         self._watch_at = 0.0
-        self._tasks: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._mailbox = Mailbox(self._on_datagram)
         self._chain_clients = {
             chain: [
-                ChainClient(self._prefix + replica_name(chain.name, index), chain, self._on_arrivals)
+                ChainClient(self._prefix + replica_name(chain.name, index), chain, self._mailbox, self._on_arrivals)
                 for index in range(self._settings.replicas(chain.stages[0]))
             ]
             for chain in self.chains
@@ -136,7 +135,7 @@ class Front:
             return False
         if self._refuse_if_busy(caller):
             return False
-        self._tasks.put(partial(self._admit, caller, route))
+        self._mailbox.put(partial(self._admit, caller, route))
         return True
 
     def finalize(self) -> None:
@@ -157,10 +156,14 @@ class Front:
         return [chain_client for chain_clients in self._chain_clients.values() for chain_client in chain_clients]
 
     def _on_arrivals(self, arrivals: list[Arrival]) -> None:
-        self._tasks.put(partial(self._enqueue, arrivals))
+        self._mailbox.put(partial(self._enqueue, arrivals))
+
+    def _on_datagram(self, datagram: Datagram) -> None:
+        for chain_client in self._every_chain_client():
+            self._enqueue(chain_client.arrivals_in(datagram))
 
     def _reply(self) -> None:
-        while self._running or self._calls or not self._tasks.empty():
+        while self._running or self._calls or self._mailbox.has_tasks:
             try:
                 self._step()
             except Exception:  # every other request depends on this thread
@@ -176,16 +179,13 @@ class Front:
             if pause:
                 pause = max(pause, min((time.monotonic() - now) / CANCEL_POLL_SHARE, CANCEL_POLL_EVERY))
             self._poll_at = now + pause
-        if self._backlog and self._tasks.empty():
+        patience = self._poll_at - now if self._calls else IDLE_WAIT
+        if task := self._mailbox.take(0 if self._backlog else patience):
+            task()
+        elif self._backlog:
             stream, held = self._backlog.take()
             for stage, body in held:
                 self._deliver(stream, stage, body)
-            return
-        try:
-            task = self._tasks.get(timeout=self._poll_at - now if self._calls else IDLE_WAIT)
-        except queue.Empty:
-            return
-        task()
 
     def _admit(self, caller: Caller, route: Route) -> None:
         if self._refuse_if_busy(caller):  # others may have been admitted since it was received

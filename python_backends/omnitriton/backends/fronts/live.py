@@ -37,9 +37,9 @@ class LiveFront(SpeakingFront):
         flags = request.flags()
         key = request.correlation_id()
         handle = self._start if flags & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_START else self._add
-        self._tasks.put(partial(handle, key, caller, inputs))
+        self._mailbox.put(partial(handle, key, caller, inputs))
         if flags & pb.TRITONSERVER_REQUEST_FLAG_SEQUENCE_END:
-            self._tasks.put(partial(self._close, key))
+            self._mailbox.put(partial(self._close, key))
         return True
 
     def _start(self, key: int | str, caller: Caller, inputs: parsing.Inputs) -> None:

@@ -54,7 +54,9 @@ class Stage:
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         self._outboxes = Outboxes(lambda owner, lost: self._loop.abandon(owner, lost))
-        self._loop: StageLoop = StageLoop(self._name, self._worker, self._outboxes.put, self._tracer)
+        role = f"{os.readlink('/proc/self/ns/pid')} {os.getppid()} {args['model_name']}"  # this model, in this Triton
+        self._loop: StageLoop = StageLoop(self._name, self._worker, self._outboxes.put, self._tracer, role)
+        self._loop.mailbox.close_predecessors()
         self._threads = [self._watched("engine", self._loop.run), self._watched("outbox", self._outboxes.run)]
 
     def execute(self, requests: list[Any]) -> None:
@@ -110,7 +112,9 @@ class Stage:
         else:
             messages = [message for message in envelope.messages if message.to != self._name] + added
             reports = None if envelope.reports is None else [*envelope.reports, self._report()]
-            onward = Envelope(envelope.owner, envelope.wait_at, messages, reports)
+            own_address = {self._name: self._loop.mailbox.address}
+            addresses = None if envelope.addresses is None else envelope.addresses | own_address
+            onward = Envelope(envelope.owner, envelope.wait_at, messages, reports, addresses)
             response = pb.InferenceResponse([triton_utils.packed_tensor("out", onward)])
         sender.send(response, triton_utils.FINAL)
 

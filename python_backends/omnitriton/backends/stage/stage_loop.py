@@ -2,7 +2,7 @@
 
 import ctypes
 import logging
-import queue
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -12,8 +12,10 @@ from typing import NamedTuple
 import msgspec
 
 from omnitriton.backends.stage.stream_span import StreamSpan
-from omnitriton.backends.transport.envelopes import Assembler, pack
-from omnitriton.protocol.messages import Abort, Body, Failed, Message, Open
+from omnitriton.backends.transport.envelopes import HEARTBEAT, Assembler, pack
+from omnitriton.backends.transport.mailbox import Mailbox
+from omnitriton.backends.transport.shortcut import Shortcut
+from omnitriton.protocol.messages import Abort, Body, Datagram, Failed, Message, Open
 from omnitriton.protocol.spans import NO_TRACER, TraceContext, Tracer
 from omnitriton.protocol.topology import FRONT, neighbours
 from omnitriton.stages.worker import Job, Port, Worker
@@ -30,34 +32,51 @@ class _Stream(NamedTuple):
     span: StreamSpan | None
 
 
+class _Route(NamedTuple):
+    """From an owner's latest opening that came as a datagram."""
+
+    addresses: dict[str, str]
+    time: float
+
+
+NO_ROUTE = _Route({}, -math.inf)
+
+
 class StageLoop:
     """Owns a stage's streams and their jobs. The engine thread runs it, and other threads only queue tasks."""
 
     def __init__(
-        self, stage: str, worker: Worker, emit: Callable[[str, list[Message]], None], tracer: Tracer = NO_TRACER
+        self,
+        stage: str,
+        worker: Worker,
+        emit: Callable[[str, list[Message]], None],
+        tracer: Tracer = NO_TRACER,
+        role: str = "",
     ) -> None:
+        """`role` is its mailbox's."""
         self.streams: dict[str, _Stream] = {}
         self.evicted: deque[str] = deque(maxlen=256)  # owners that lost streams or messages by staying away
         self.step_began: float | None = None  # while the engine thread is at work
         self.step_seconds = 0.0
+        self.mailbox = Mailbox(self._receive_datagram, role)
         self._stage = stage
         self._worker = worker
         self._emit = emit
         self._tracer = tracer
         self._assemblers: dict[str, Assembler] = {}
-        self._tasks: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._routes: dict[str, _Route] = {}  # by owner
         self._running = True
         self._used = False
 
     def deliver(self, owner: str, messages: list[Message]) -> None:
-        self._tasks.put(partial(self._receive, owner, messages))
+        self.mailbox.put(partial(self._receive, owner, messages))
 
     def abandon(self, owner: str, lost_messages: bool) -> None:
-        self._tasks.put(partial(self._evict, owner, lost_messages))
+        self.mailbox.put(partial(self._evict, owner, lost_messages, time.monotonic()))
 
     def stop(self) -> None:
         self._running = False
-        self._tasks.put(lambda: None)
+        self.mailbox.put(lambda: None)
 
     def run(self) -> None:
         while self._running:
@@ -68,13 +87,13 @@ class StageLoop:
                 self.step_began = time.monotonic()
                 task()
 
-    def _wait(self) -> Callable[[], None]:
+    def _wait(self) -> Callable[[], object]:
         timeout = self._worker.patience()
         idle = self._used and not self.streams and timeout is None
-        try:
-            return self._tasks.get(timeout=TRIM_AFTER if idle else timeout)
-        except queue.Empty:
-            return self._trim_heap if idle else lambda: None
+        began = time.monotonic()
+        if task := self.mailbox.take(TRIM_AFTER if idle else timeout):
+            return task
+        return self._trim_heap if idle and time.monotonic() - began >= TRIM_AFTER else lambda: None
 
     def _trim_heap(self) -> None:
         """Batches of changing sizes leave holes in the C heap, which it would otherwise keep."""
@@ -83,14 +102,20 @@ class StageLoop:
 
     def turn(self) -> bool:
         """Takes in what has arrived and steps the worker once. False if there was nothing to do."""
-        arrived = not self._tasks.empty()
-        while not self._tasks.empty():  # with the releases that these cause, so that no ended stream is stepped
-            self._tasks.get()()
+        arrived = False
+        while task := self.mailbox.take():  # with the releases that these cause, so that no ended stream is stepped
+            arrived = True
+            task()
         began = time.monotonic()
         worked = self._worker.step()
         if worked:
             self.step_seconds += time.monotonic() - began
         return worked or arrived
+
+    def _receive_datagram(self, datagram: Datagram) -> None:
+        if datagram.addresses:
+            self._routes[datagram.owner] = _Route(datagram.addresses, time.monotonic())
+        self._receive(datagram.owner, datagram.messages)
 
     def _receive(self, owner: str, messages: list[Message]) -> None:
         assembler = self._assemblers.setdefault(owner, Assembler())
@@ -121,8 +146,10 @@ class StageLoop:
         logger.info("request %s opened", key)
         self._used = True
         span = StreamSpan(self._tracer, self._stage, trace) if trace else None
-        send = partial(self._send, owner, key, span=span)
-        port = Port(self._stage, send, self._tasks.put, partial(self._release, key), key)
+        addresses = self._routes.get(owner, NO_ROUTE).addresses
+        shortcut = Shortcut(self.mailbox, owner, addresses, (neighbours(self._stage)[1], FRONT))
+        send = partial(self._send, owner, key, span=span, shortcut=shortcut)
+        port = Port(self._stage, send, self.mailbox.put, partial(self._release, key), key)
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening), span)
 
@@ -135,16 +162,30 @@ class StageLoop:
                 stream.span.end("cancelled")
             stream.job.release()
 
-    def _evict(self, owner: str, lost_messages: bool) -> None:
+    def _evict(self, owner: str, lost_messages: bool, given_up: float) -> None:
+        """Unless the owner has just come back, with a datagram that is ahead of its envelopes."""
+        if not lost_messages and self._routes.get(owner, NO_ROUTE).time > given_up - HEARTBEAT:
+            return
         self._assemblers.pop(owner, None)
+        self._routes.pop(owner, None)
         keys = [key for key, stream in self.streams.items() if stream.owner == owner]
         for key in keys:
             self._release(key)
         if keys or lost_messages:
             self.evicted.append(owner)
 
-    def _send(self, owner: str, key: str, to: str, body: Body, span: StreamSpan | None = None) -> None:
+    def _send(
+        self,
+        owner: str,
+        key: str,
+        to: str,
+        body: Body,
+        span: StreamSpan | None = None,
+        shortcut: Shortcut | None = None,
+    ) -> None:
         trace = span.parent if span and isinstance(body, Open) else None
         if span:
             span.notice(body)
-        self._emit(owner, pack(self._stage, to, key, body, trace))
+        messages = pack(self._stage, to, key, body, trace)
+        if not (shortcut and shortcut.send(body, messages)):
+            self._emit(owner, messages)

@@ -8,7 +8,9 @@ from functools import partial
 
 from omnitriton.backends.transport import triton_utils
 from omnitriton.backends.transport.envelopes import HEARTBEAT, Assembler, Outbox, pack
-from omnitriton.protocol.messages import Abort, Body, Envelope, Failed, Message, Open
+from omnitriton.backends.transport.mailbox import Mailbox
+from omnitriton.backends.transport.shortcut import Shortcut
+from omnitriton.protocol.messages import Abort, Body, Datagram, Envelope, Failed, Message, Open
 from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.topology import FRONT, Chain
 
@@ -21,9 +23,13 @@ Arrival = tuple[str, str, Body]  # stream, source stage, body
 class ChainClient:
     """Owns a front's streams on one replica of a chain, and the threads that carry their envelopes. The front's reply
     thread calls in, one lock guards the state, and `deliver` is called under it from any of these threads.
+
+    It learns the addresses of the stages' mailboxes from its envelopes. A new address is a new process.
     """
 
-    def __init__(self, ensemble: str, chain: Chain, deliver: Callable[[list[Arrival]], None]) -> None:
+    def __init__(self, ensemble: str, chain: Chain, mailbox: Mailbox, deliver: Callable[[list[Arrival]], None]) -> None:
+        self._mailbox = mailbox
+        self._own_address = {FRONT: mailbox.address}
         self._ensemble = ensemble
         self.stages = chain.stages
         self._deliver = deliver
@@ -47,9 +53,11 @@ class ChainClient:
         with self._lock:
             if not self._streams:
                 self._heartbeats = dict.fromkeys(self.stages, time.monotonic())
+                self._confirmed = False
             self._streams.add(stream)
             self._opened_at = time.monotonic()
-            self._send(messages)
+            if not Shortcut(self._mailbox, self._owner, self._addresses, self.stages[:1]).send(opening, messages):
+                self._send(messages)
             self._has_streams.notify_all()
 
     def send(self, stream: str, body: Body) -> None:
@@ -57,6 +65,11 @@ class ChainClient:
         with self._lock:
             if stream in self._streams:
                 self._send(pack(FRONT, self.stages[0], stream, body))
+
+    def arrivals_in(self, datagram: Datagram) -> list[Arrival]:
+        """None of another client's."""
+        with self._lock:
+            return self._arrivals(datagram.messages) if datagram.owner == self._owner else []
 
     def forget(self, stream: str) -> None:
         with self._lock:
@@ -81,6 +94,8 @@ class ChainClient:
         self._owner = uuid.uuid4().hex
         self._streams: set[str] = set()
         self._heartbeats = {}
+        self._addresses: dict[str, str] = {}
+        self._confirmed = False  # the addresses, by an envelope, since it last had no streams
         self._outbox = Outbox()
         self._assembler = Assembler()
 
@@ -99,7 +114,7 @@ class ChainClient:
                 self._has_messages.wait_for(lambda: self._outbox or not self._running)
                 if not self._running:
                     return
-                envelope = Envelope(self._owner, None, self._outbox.take())
+                envelope = Envelope(self._owner, None, self._outbox.take(), addresses=self._own_address)
             self._send_envelope(envelope)
 
     def _collect(self, stage: str) -> None:
@@ -108,7 +123,7 @@ class ChainClient:
                 self._has_streams.wait_for(lambda: self._streams or not self._running)
                 if not self._running:
                     return
-                envelope = Envelope(self._owner, stage)
+                envelope = Envelope(self._owner, stage, addresses=self._own_address)
             self._send_envelope(envelope)
 
     def _send_envelope(self, envelope: Envelope) -> None:
@@ -126,8 +141,18 @@ class ChainClient:
     def _unpack(self, envelope: Envelope) -> None:
         if envelope.wait_at:
             self._heartbeats[envelope.wait_at] = time.monotonic()
+        addresses = envelope.addresses or {}
+        if self._confirmed and self._streams and addresses != self._addresses:
+            reloaded = next(stage for stage in self.stages if addresses[stage] != self._addresses[stage])
+            return self._break(f"the {reloaded} was reloaded")
+        self._addresses = addresses
+        self._confirmed = True
+        if arrivals := self._arrivals(envelope.messages):
+            self._deliver(arrivals)
+
+    def _arrivals(self, messages: list[Message]) -> list[Arrival]:
         arrivals = []
-        for message in envelope.messages:
+        for message in messages:
             if message.to in self.stages:  # for an earlier stage, so it has to go round again
                 self._send([message])
                 continue
@@ -136,5 +161,4 @@ class ChainClient:
                 self._streams.discard(message.stream)
             elif body is not None:
                 arrivals.append((message.stream, message.source, body))
-        if arrivals:
-            self._deliver(arrivals)
+        return arrivals
