@@ -110,13 +110,13 @@ def assert_a_reload_fails_the_stream_that_it_cuts(server, models):
         yield "Hello there, and welcome to the first of many sentences. The next "
         ended.wait(120)
 
-    reply = server.client.speak_live(pieces(), voice="me", seed=1)
-    next(iter(reply))
+    chunks = iter(server.client.speak_live(pieces(), voice="me", seed=1))
+    next(chunks)
     (models / "talker/1/model.py").touch()
     with tritonclient.grpc.InferenceServerClient(server.url) as control:
         control.load_model("talker")
     with pytest.raises(OmnitritonError, match="the talker was reloaded"):
-        reply.result()
+        list(chunks)
     ended.set()
     assert len(server.client.speak("hi", voice="me", talker={"max_tokens": 4}).result().audio)
 
