@@ -150,9 +150,10 @@ def test_offloading_changes_no_pixel(tiny_drawing, name):
     assert all(weight.is_meta for weight in model.parameters())
 
 
-def test_the_vae_works_in_tiles_if_asked_or_if_the_whole_does_not_fit(tiny_drawing, monkeypatch):
-    folder = tiny_drawing("qwen_image")
-    case = Case(SMALL | {"width": 320, "num_inference_steps": 2})
+@OWN_AND_GENERAL
+def test_the_vae_works_in_tiles_if_asked_or_if_the_whole_does_not_fit(tiny_drawing, monkeypatch, name):
+    folder = tiny_drawing(name)
+    case = QUICK[name].given(width=320, num_inference_steps=2)
     whole = case.expected(folder)
     vae = stock(folder, None).vae
     monkeypatch.setattr(vae, "use_tiling", True)
@@ -167,7 +168,19 @@ def test_the_vae_works_in_tiles_if_asked_or_if_the_whole_does_not_fit(tiny_drawi
         return plain(self, *arguments, **named)
 
     monkeypatch.setattr(type(vae), "_decode", cramped)
-    assert gap(LocalStages(folder).draw(case), tiled) <= 2
+    stages = LocalStages(folder)
+    assert gap(stages.draw(case), tiled) <= 2
+    monkeypatch.setattr(type(vae), "_decode", plain)
+    assert gap(stages.draw(case), whole) <= 2
+
+
+def test_a_vae_may_borrow_only_what_no_other_stage_has():
+    dit = memory.MemoryNeed(20 * memory.GIB)
+    talker = memory.MemoryNeed(4 * memory.GIB, per_position=1000)
+    assert memory.unclaimed([dit], 48 * memory.GIB) == 26 * memory.GIB
+    left = memory.unclaimed([dit, talker], 48 * memory.GIB)
+    cache = memory.cache_bytes("talker", {"dit": dit, "talker": talker}, 48 * memory.GIB)
+    assert left + cache == pytest.approx(21 * memory.GIB, abs=1000)
 
 
 @OWN_AND_GENERAL

@@ -26,6 +26,12 @@ def spare(needs: Iterable[MemoryNeed], gpu_bytes: int) -> int:
     return gpu_bytes - SERVER - sum(need.fixed + PER_PROCESS for need in needs)
 
 
+def unclaimed(needs: list[MemoryNeed], gpu_bytes: int) -> int:
+    """By any stage, once the caches have their shares."""
+    left = max(0, spare(needs, gpu_bytes))
+    return left - int(left * CACHED) if any(need.per_position for need in needs) else left
+
+
 def cache_bytes(stage: str, needs: dict[str, MemoryNeed], gpu_bytes: int, gpus: int = 1) -> int:
     """The stage's share of what is left. Shares are such that every cache holds the same number of positions.
 

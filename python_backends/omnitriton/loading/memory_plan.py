@@ -69,6 +69,18 @@ class MemoryPlan:
                 shares.append(memory.cache_bytes(names[0], needs, devices.gpu_sizes()[place.index], ranks))
         return min(shares, default=memory.HOST_CACHE)
 
+    def allowance(self, stage: str) -> int | None:
+        """What a stage with no cache may take of its card for a moment: its need, and all that no other stage has."""
+        need = self.need(stage)
+        if not need or not self._device(stage).is_cuda:
+            return None
+        unclaimed = [
+            memory.unclaimed([each for _, _, each in processes], devices.gpu_sizes()[place.index])
+            for place, processes in self._processes().items()
+            if any(of == stage for of, _, _ in processes)
+        ]
+        return need.fixed + min(unclaimed)
+
     def cache_positions(self, stage: str) -> int:
         need = self.need(stage)
         assert need

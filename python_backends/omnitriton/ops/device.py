@@ -1,6 +1,7 @@
 """The accelerator. Everything that is particular to CUDA, apart from the kernels, is here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -110,6 +111,19 @@ class Device:
         """Gives memory that loading or one large job needed back to the other stages on the GPU."""
         if self.is_cuda:
             torch.cuda.empty_cache()
+
+    @contextmanager
+    def limited_to(self, allowance: int | None) -> Iterator[None]:
+        """Within it, all of this process's tensors run out of memory at that many bytes of a card."""
+        if allowance is None or not self.is_cuda:
+            yield
+            return
+        before = torch.cuda.get_per_process_memory_fraction(self.place)
+        torch.cuda.set_per_process_memory_fraction(min(before, allowance / gpu_sizes()[self.place.index]), self.place)
+        try:
+            yield
+        finally:
+            torch.cuda.set_per_process_memory_fraction(before, self.place)
 
     @property
     def capturing(self) -> bool:

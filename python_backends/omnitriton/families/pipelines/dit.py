@@ -1,4 +1,7 @@
-"""Whole pipelines in the dit stage. Each request has a thread, which runs for one step whenever it is its turn."""
+"""Whole pipelines in the dit stage. Each request has a thread, which runs for one step whenever it is its turn.
+
+In a step that requests share, each thread stops at its calls of the denoiser, and those are made as one.
+"""
 
 import copy
 import io
@@ -8,6 +11,7 @@ import threading
 import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial, wraps
 from typing import Any
 
 import numpy as np
@@ -18,6 +22,7 @@ from tqdm import tqdm
 
 from omnitriton.engine.diffusion_scheduler import DenoisingRun
 from omnitriton.families.pipelines import Pipelines
+from omnitriton.families.pipelines.batching import BATCHED, DenoiserCall, answer_together
 from omnitriton.families.pipelines.classes import PipelineClasses, argument, defaults
 from omnitriton.families.pipelines.models import Models
 from omnitriton.families.pipelines.preprocessing import PASSED_ON, PYRAMID, Shapes, denoisers
@@ -32,6 +37,7 @@ from omnitriton.stages.diffusion.denoising import DenoisingWorker, cache_dit, st
 from omnitriton.stages.diffusion.noise_schedule import scheduler_for
 from omnitriton.stages.diffusion.output import finite
 from omnitriton.stages.diffusion.parallel import check_tokens
+from omnitriton.stages.diffusion.vae import tiled_if_needed
 
 logger = logging.getLogger(__name__)
 
@@ -52,8 +58,16 @@ class PipelineRun(DenoisingRun):
     vae_request: VaeRequest | None = None
     error: Exception | None = None
     cancelled: bool = False
+    call: DenoiserCall | None = None  # at which its thread has stopped
     resumed: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
     paused: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(0))
+
+    def pause(self) -> None:
+        """On its own thread, until its next turn."""
+        self.paused.release()
+        self.resumed.acquire()
+        if self.cancelled:
+            raise _Cancelled
 
 
 class _StepBar(tqdm):
@@ -66,10 +80,7 @@ class _StepBar(tqdm):
 
     def update(self, n: float | None = 1) -> None:
         self._run.done += 1
-        self._run.paused.release()
-        self._run.resumed.acquire()
-        if self._run.cancelled:
-            raise _Cancelled
+        self._run.pause()
 
 
 class PipelineWorker(DenoisingWorker[PipelineRun]):
@@ -85,6 +96,7 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
         self._components = components
         self._pipeline_classes = pipeline_classes
         self._prompts = ContentCache[Any](2)
+        allowance = context.plan.allowance("dit")
         models = Models(components, components.classes)
         self._models = models
         self._loaded = models.loaded
@@ -92,8 +104,17 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
         self._ranks = models.start_other_ranks()
         self.pipeline = models.pipeline
         self._lora: tuple[str | None, float | None] | None = None  # as the models are set
-        if self.settings.vae_use_tiling:
-            self.pipeline.vae.enable_tiling()
+        self._sharing: PipelineRun | None = None  # the run whose thread is running, if its step is shared
+        self._batched_calls = 0
+        known = all(type(model).__name__ in BATCHED for model in denoisers(self.pipeline))
+        self._batches = known and self.settings.ranks == 1 and not self.caches_steps
+        for model in denoisers(self.pipeline) if self._batches else ():
+            padded = BATCHED[type(model).__name__]
+            model.forward = wraps(model.forward)(partial(self._denoise, model.forward, padded))
+        vae = self.pipeline.vae
+        if hasattr(vae, "use_tiling"):
+            vae.use_tiling = self.settings.vae_use_tiling
+            vae.decode = partial(tiled_if_needed, vae, vae.decode, self.device, allowance)
         if self.caches_steps:
             depth = denoisers(self.pipeline)[0].config.get("num_layers", 16)
             try:
@@ -114,52 +135,72 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
             if model._repeated_blocks:
                 model.compile_repeated_blocks(dynamic=True)
         try:
-            self._warm_up()
+            for requests in (1, 2)[: 1 + self._batches]:  # a batch of one is compiled apart
+                self._warm_up(requests=requests)
             torch.compiler.set_stance("eager_on_recompile")
         except Exception as error:
             logger.warning("the DiT could not be compiled, and runs as it is: %s", error)
             torch.compiler.set_stance("force_eager")
 
-    def _warm_up(self, side: int | None = None) -> None:
+    def _warm_up(self, side: int | None = None, requests: int = 1) -> None:
         shapes = self._shapes
         kind = self._pipeline_classes.kinds[0]
         brief = DiffusionParameters(width=side, height=side, num_inference_steps=2, num_frames=2 * shapes.stride + 1)
         given = shapes.complete(brief, kind)
         blank = [to_array(torch.zeros(given.height or 1, given.width or 1, 3, dtype=torch.uint8))]
-        [run] = self.make_runs(DitRequest(given, "A picture", references=blank if "image" in defaults(kind) else []))
+        opening = DitRequest(given, "A picture", references=blank if "image" in defaults(kind) else [])
+        runs = [run for _ in range(requests) for run in self.make_runs(opening)]
         try:
-            while not run.vae_request:
-                self.advance([run])
+            while unfinished := [run for run in runs if not _outcome(run)]:
+                self.advance(unfinished)
         finally:
             self.device.release_unused()
 
     def counters(self) -> dict[str, int]:
-        return super().counters() | {"prompt_cache_hits": self._prompts.hits, "ranks": self.settings.ranks}
+        own = {"prompt_cache_hits": self._prompts.hits, "batched_calls": self._batched_calls}
+        return super().counters() | own | {"ranks": self.settings.ranks}
 
     def make_runs(self, opening: DitRequest) -> list[PipelineRun]:
         given = opening.parameters
         area = (given.width or 1) * (given.height or 1)
         check_tokens(area // self._shapes.multiple**2, self.settings)
         pixels = area * (given.num_frames or given.n)
-        return [PipelineRun(pixels // TOKEN_PIXELS + 1, given.num_inference_steps or 1, None, opening=opening)]
+        key = (given.width, given.height, given.num_frames, given.lora, given.lora_scale) if self._batches else None
+        return [PipelineRun(pixels // TOKEN_PIXELS + 1, given.num_inference_steps or 1, key, opening=opening)]
 
     def advance(self, batch: list[PipelineRun]) -> None:
-        [run] = batch
-        self._set_lora(run.opening.parameters)
+        self._set_lora(batch[0].opening.parameters)
+        while batch:
+            for run in batch:
+                self._resume(run, shared=len(batch) > 1)
+            batch = [run for run in batch if run.call]
+            with torch.no_grad():
+                self._batched_calls += answer_together([run.call for run in batch if run.call])
+
+    def _denoise(self, forward: Callable[..., Any], padded: tuple[str, ...], *args: Any, **named: Any) -> Any:
+        """On a run's thread. If no batch answers it, or one fails, it makes its own call."""
+        call = DenoiserCall(forward, padded, args, named)
+        if run := self._sharing:
+            run.call = call
+            run.pause()
+            run.call = None
+        return forward(*args, **named) if call.result is None else call.result
+
+    def _resume(self, run: PipelineRun, shared: bool) -> None:
+        """Until its next pause, or its end."""
+        self._sharing = run if shared else None
+        if run.error or run.vae_request:
+            return
         if run.thread:
             run.resumed.release()
         else:
             run.thread = threading.Thread(target=self._work, args=(run,), name="pipeline", daemon=True)
             run.thread.start()
         run.paused.acquire()
-        if run.error and not run.done and _is_refusal(run.error):
-            raise RequestError("sampling_parameters", str(run.error))
-        if run.error:
-            raise run.error
 
     def result(self, opening: DitRequest, runs: list[PipelineRun]) -> VaeRequest | None:
         [run] = runs
-        if run.vae_request and (opening.source or opening.references):
+        if _outcome(run) and (opening.source or opening.references):
             self.jobs[run].port.acknowledge()  # so that the first stage decodes another request's files
         return run.vae_request
 
@@ -169,6 +210,7 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
         if run.thread:
             run.thread.join()
         run.error = None  # its traceback holds the step's tensors
+        run.call = None
 
     def _set_lora(self, given: DiffusionParameters) -> None:
         if self.settings.lora_files and self._lora != (given.lora, given.lora_scale):
@@ -233,6 +275,14 @@ class PipelineWorker(DenoisingWorker[PipelineRun]):
             return self._prompts.get_or_make(repr((args, named, self._lora)), lambda: encode(*args, **named))
 
         return cached_encode
+
+
+def _outcome(run: PipelineRun) -> VaeRequest | None:
+    if run.error and not run.done and _is_refusal(run.error):
+        raise RequestError("sampling_parameters", str(run.error))
+    if run.error:
+        raise run.error
+    return run.vae_request
 
 
 def _is_refusal(error: Exception) -> bool:

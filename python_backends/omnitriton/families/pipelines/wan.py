@@ -6,11 +6,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from omnitriton.kernels.operands import Linear
 from omnitriton.kernels.packing import GATE, SCALE
 from omnitriton.layers.projection import Projection
 from omnitriton.ops.plain import PlainOps
+
+# In order of choice. On Hopper, cuDNN's takes about half the time of the next.
+ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 def can_fuse(model: Any) -> bool:
@@ -54,7 +58,8 @@ class _Blocks:
             else:
                 self._levels = levels.int()
                 self._examples = (levels == torch.arange(len(distinct), device=levels.device)[:, None]).int().argmax(1)
-        return forward(hidden_states, timestep, *more, **named)
+        with sdpa_kernel(ATTENTION, set_priority=True):
+            return forward(hidden_states, timestep, *more, **named)
 
     def run_block(
         self, block: Any, hidden_states: Tensor, encoder_hidden_states: Tensor, temb: Tensor, rotary_emb: Any

@@ -8,6 +8,7 @@ import torch
 from PIL import Image
 from torch import Tensor
 
+from omnitriton.ops.device import Device
 from omnitriton.protocol.messages import VaeRequest
 from omnitriton.stages.arrays import to_tensor
 from omnitriton.stages.context import StageContext
@@ -17,17 +18,36 @@ from omnitriton.stages.diffusion.serial_worker import SerialWorker
 from omnitriton.stages.worker import Port
 
 
+def tiled_if_needed(
+    vae: Any, half: Callable[..., Any], device: Device, allowance: int | None, *args: Any, **named: Any
+) -> Any:
+    """Encodes or decodes whole, if the card has room and the process stays within `allowance` bytes of it."""
+    if vae.use_tiling:
+        return half(*args, **named)
+    try:
+        with device.limited_to(allowance):
+            return half(*args, **named)
+    except torch.OutOfMemoryError:
+        pass  # the second try comes once the error has let go of the first one's tensors
+    vae.use_tiling = True
+    try:
+        return half(*args, **named)
+    finally:
+        vae.use_tiling = False
+
+
 class Autoencoder:
     """Owns the VAE's weights. One side thread of its stage runs it.
 
     Latents are [channels, rows, columns], in the units that the DiT was trained on.
     """
 
-    def __init__(self, components: Components) -> None:
+    def __init__(self, components: Components, allowance: int | None = None) -> None:
         self._vae = components.load("vae").to(components.device.place)
         self._device = components.device
         config = self._vae.config
-        self._tiled = components.settings.vae_use_tiling
+        self._vae.use_tiling = components.settings.vae_use_tiling
+        self._allowance = allowance
         self._is_video = "temperal_downsample" in config  # a video VAE, for which a picture is one frame
         self.scale = 2 ** (len(config.temperal_downsample) if self._is_video else len(config.block_out_channels) - 1)
         self._mean, self._deviation = (
@@ -49,16 +69,8 @@ class Autoencoder:
         return to_pixels(pixels.reshape(-1, *pixels.shape[-2:]))
 
     def _run(self, half: Callable[[Tensor], Any], x: Tensor) -> Any:
-        """In tiles if the operator asks for that, or if the whole does not fit."""
         x = (x[None, :, None] if self._is_video else x[None]).to(self._device.dtype)
-        if not self._tiled:
-            self._vae.disable_tiling()
-            try:
-                return half(x)
-            except torch.OutOfMemoryError:
-                pass  # the second try comes once the error has let go of the first one's tensors
-        self._vae.enable_tiling()
-        return half(x)
+        return tiled_if_needed(self._vae, half, self._device, self._allowance, x)
 
 
 class VaeWorker(SerialWorker):
@@ -67,7 +79,7 @@ class VaeWorker(SerialWorker):
     def __init__(self, context: StageContext) -> None:
         components = Components.open(context)
         super().__init__(context, components.device)
-        self._vae = Autoencoder(components)
+        self._vae = Autoencoder(components, context.plan.allowance("vae"))
         self.warm_up(lambda: self._vae.decode(torch.zeros(self._vae.channels, 64, 64)))
 
     def work(self, port: Port, opening: VaeRequest) -> None:
