@@ -9,7 +9,7 @@ import transformers
 
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, pack_sampling
 from omnitriton.engine.input_buffers import StepInputs
-from omnitriton.kernels import attention, linear, plans
+from omnitriton.kernels import attention, linear, persistent, plans
 from omnitriton.kernels.operands import PAGE, Conv, Experts, Heads, Layout, Linear, SamplerColumn
 from omnitriton.kernels.plans import Plan
 from omnitriton.layers.decoder import Decoder, DecoderVariant
@@ -102,7 +102,9 @@ def test_a_decoder_passes_its_normalised_sums_on(monkeypatch):
 
 
 @pytest.mark.parametrize("index", [0, 7, 15])
-def test_attention_within_one_page(index):
+@pytest.mark.parametrize("many", [0, 1024])
+def test_attention_within_one_page(monkeypatch, index, many):
+    monkeypatch.setattr(attention, "MANY_WARPS", many)
     heads = Heads(4, 2, 24, None, 1 + random(2, 24, scale=0.2))
     pages = ints([2, 0, 1])
     layout = Layout(pages * PAGE + index, ints([[row, 1, index, row] for row in range(3)]), pages, 1, one_page=True)
@@ -205,3 +207,26 @@ def test_conv(inputs, outputs, taps, dilation, skip, rate):
     close(ours[: 10 * rate], expected[: 10 * rate])
     close(our_state[4][: 10 * rate], state[4][: 10 * rate])
     close(our_state[1].state[[0, 1, 3]], state[1].state[[0, 1, 3]])
+
+
+@pytest.mark.parametrize(("channels", "dilation", "skip", "rate"), [(48, 3, 5, 4), (96, 1, 0, 7)])
+def test_residual_unit(monkeypatch, channels, dilation, skip, rate):
+    def layer(taps):
+        state = random(4, (taps - 1) * dilation, channels)
+        weight = random(channels, taps, channels, scale=0.05)
+        return Conv(weight, random(channels), state, dilation, skip, random(2, channels, scale=0.5))
+
+    monkeypatch.setattr(plans, "choose_unit", lambda _: Plan("tiled", 16))
+    chunks = [(2, 0, 3), (0, 9, 1), (3, 1, 6)]
+    frames = ints([[slot, at, position + at, at == n - 1] for slot, position, n in chunks for at in range(n)])
+    x, residual = random(2, len(frames) * rate, channels)
+    operands = x.clone(), layer(7), layer(1), frames, residual.clone()
+    (ours, our_operands), (expected, their_operands) = both("residual_unit", *operands)
+    close(ours, expected)
+    close(our_operands[4], their_operands[4])
+    close(our_operands[1].state[[0, 1, 3]], their_operands[1].state[[0, 1, 3]])
+
+
+def test_the_persistent_predictor_compiles_for_hopper():
+    """It has no interpreter. `make bench CASE=qwen3-tts-checks` compares its results."""
+    assert b"predictor_pass" in persistent.compile_cubin(5, 1e-6, 1e-6)

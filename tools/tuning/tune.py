@@ -1,8 +1,9 @@
 """Times the ways to run each published matrix and convolution shape, and writes the best to kernels/plans_h100.json.
 
-    python -m tools.tuning.tune [FILE]
+    python -m tools.tuning.tune [FILE [WORD]]
 
 Each way is timed as a graph of dependent launches over weights that do not fit the L2 cache, as in a real step.
+With WORD, only the keys that hold it are measured again.
 """
 
 import itertools
@@ -22,6 +23,7 @@ from omnitriton.kernels import conv, linear, plans
 from omnitriton.kernels.launch import AFTER_WAIT, AT_ONCE, block
 from omnitriton.kernels.operands import Conv, Epilogue, Linear
 from omnitriton.kernels.plans import Plan
+from omnitriton.ops.fused import FusedOps
 from omnitriton.ops.plain import PlainOps
 
 Shape = tuple[int, int, Epilogue]
@@ -47,6 +49,7 @@ for inputs, stride, rate in ((1536, 8, 4), (768, 5, 32), (384, 4, 160), (192, 3,
         (inputs // 2 * stride, 2, inputs, rate),
         *((inputs // 2, taps, inputs // 2, rate * stride) for taps in (7, 1)),
     ]
+UNITS = [(192, 640), (96, 1920)]  # a residual unit's channels, and its rows a frame
 LAUNCHES = 24
 
 
@@ -98,6 +101,13 @@ def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:
             yield Plan("tiled", rows, columns, depth, warps, stages, AFTER_WAIT)
 
 
+def unit_candidates(m: int) -> Iterator[Plan]:
+    yield Plan("library")  # two convolutions
+    for rows, warps in ((16, 4), (32, 4), (64, 4), (128, 4), (128, 8), (256, 8)):
+        if 16 <= m // rows <= 40 * rows:
+            yield from (Plan("tiled", rows, warps=warps, stages=stages, pdl=AFTER_WAIT) for stages in (2, 3, 4))
+
+
 def random(*shape: int) -> torch.Tensor:
     return torch.randn(shape, device="cuda", dtype=torch.bfloat16)
 
@@ -116,12 +126,34 @@ def products(m: int, n: int, k: int, epilogue: Epilogue, launches: int) -> Calla
     return run
 
 
+def frame_rows(frames: int) -> torch.Tensor:
+    rows = [(at // 16, at % 16, 99, at % 16 == 15) for at in range(frames)]
+    return torch.tensor(rows, dtype=torch.int32, device="cuda")
+
+
+def residual_units(frames: int, c: int, rate: int, launches: int) -> Callable[[Plan], None]:
+    x, residual = random(2, frames * rate, c)
+    rows = frame_rows(frames)
+
+    def layer(taps: int) -> Conv:
+        return Conv(random(c, taps, c), random(c).float(), random(frames, 3 * (taps - 1), c), 3, 0, random(2, c).float())
+
+    units = [(layer(7), layer(1)) for _ in range(launches)]
+
+    def run(plan: Plan) -> None:
+        for wide, mix in units:
+            if plan.kernel == "library":
+                PlainOps.residual_unit(FusedOps(), x, wide, mix, rows, residual)
+            else:
+                conv.residual_unit(x, wide, mix, rows, residual, plan)
+
+    return run
+
+
 def convolutions(frames: int, n: int, taps: int, c: int, rate: int, launches: int) -> Callable[[Plan], None]:
     x = random(frames * rate, c)
     state = random(frames, taps - 1, c)
-    rows = torch.tensor(
-        [(at // 16, at % 16, 99, at % 16 == 15) for at in range(frames)], dtype=torch.int32, device="cuda"
-    )
+    rows = frame_rows(frames)
     snake = random(2, n).float() if n > 1 else None
     kept = random(len(x), n) if taps < 7 else None
     layers = [Conv(weight, random(n).float(), state, snake=snake) for weight in random(launches, n, taps, c)]
@@ -143,6 +175,9 @@ def cases() -> Iterator[Case]:
     for (*shape, rate), frames in itertools.product(CONVS, (1 << bit for bit in range(9))):
         ways = [*dict.fromkeys(conv_candidates(frames * rate, *shape))]
         yield Case(plans.conv_key(frames * rate, *shape), ways, partial(convolutions, frames, *shape, rate))
+    for (c, rate), frames in itertools.product(UNITS, (1 << bit for bit in range(9))):
+        ways = [*unit_candidates(frames * rate)]
+        yield Case(plans.unit_key(frames * rate, c), ways, partial(residual_units, frames, c, rate))
 
 
 def compile_one(job: tuple[Case, Plan]) -> None:
@@ -185,12 +220,13 @@ def save(table: dict[str, Plan], target: Path) -> None:
     target.write_text("{\n" + ",\n".join(f'  "{key}": {json.dumps(plan)}' for key, plan in table.items()) + "\n}\n")
 
 
-def main(target: Path) -> None:
+def main(target: Path = plans.TUNED_FILE, word: str = "") -> None:
+    wanted = [case for case in cases() if word in case.key]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        compile_all(pool, cases())
-    table = {}
+        compile_all(pool, wanted)
+    table = dict(plans.tuned())
     with torch.cuda.stream(torch.cuda.Stream()):
-        for shape, group in itertools.groupby(cases(), lambda case: case.key.rpartition(" ")[0]):
+        for shape, group in itertools.groupby(wanted, lambda case: case.key.rpartition(" ")[0]):
             timed = {case.key: microseconds(case) for case in group}
             table |= {key: min(times, key=times.__getitem__) for key, times in timed.items()}
             print(shape, *(f"{min(times.values()):.1f}/{next(iter(times.values())):.1f}" for times in timed.values()))
@@ -199,4 +235,4 @@ def main(target: Path) -> None:
 
 
 if __name__ == "__main__":
-    main(Path(sys.argv[1]) if sys.argv[1:] else plans.TUNED_FILE)
+    main(*map(Path, sys.argv[1:2]), *sys.argv[2:])

@@ -6,11 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from omnitriton.kernels import operands
-from omnitriton.kernels.launch import begin, block, launch, prefetch, shared_memory, wait
+from omnitriton.kernels.launch import AFTER_WAIT, AT_ONCE, begin, block, launch, prefetch, shared_memory, wait
 from omnitriton.kernels.operands import Heads, Layout
 
 PAGE = tl.constexpr(operands.PAGE)
 MANY_PROGRAMS = 512
+MANY_WARPS = 1024
+BRIEF_STEP = 512  # tokens
 TILE_ROWS = 64  # query heads times tokens, in a tile of a step that has prompts
 
 
@@ -75,13 +77,15 @@ def _store(
 def _attend(
     QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
     BD: tl.constexpr, EPS: tl.constexpr, LATE: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr,
-    FEWEST: tl.constexpr, BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, WARPS: tl.constexpr,
-    PDL: tl.constexpr,
+    FEWEST: tl.constexpr, BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, BESIDE: tl.constexpr,
+    WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile and one KV head. It takes tiles of FEWEST tokens or more.
 
     With DECODE it takes those of one token, which need not be in the cache yet. With several PARTS it takes one part
     of that token's history, and PEAKS gets the logarithm of the part's weight.
+
+    With BESIDE it runs beside the kernel before it, which lets it start only once their common input is there.
     """
     begin(PDL)
     GROUP: tl.constexpr = H // KV
@@ -104,7 +108,8 @@ def _attend(
         wanted = (page * PAGE < high) & mine
         share = tl.load(table + page, wanted, 0).to(tl.int64) * KV + head
         prefetch(CACHE + share * (PAGE * 2 * D), tl.where(wanted, PAGE * 4 * D, 0))
-    wait(PDL)
+    if not BESIDE:
+        wait(PDL)
     if mine:
         lanes = tl.arange(0, BM)[:, None]
         d = tl.arange(0, BD)[None, :]
@@ -147,6 +152,8 @@ def _attend(
             tl.store(PEAKS + results, (peak + tl.log(total))[:, None], lanes < GROUP)
         if DECODE and part == 0:
             _write(CACHE, tl.load(SLOTS + first), head, key, value, KV, D, BD)
+    if BESIDE and tl.program_id(0) == 0:  # the next kernel waits for this one alone
+        wait(PDL)
 
 
 @triton.jit
@@ -165,12 +172,12 @@ def _join(MIXES, PEAKS, OUT, D: tl.constexpr, BD: tl.constexpr, PARTS: tl.conste
 @triton.jit
 def _attend_one_page(
     QKV, GAINS, ROPE, CACHE, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr,
-    EPS: tl.constexpr, LATE: tl.constexpr, PDL: tl.constexpr,
+    EPS: tl.constexpr, LATE: tl.constexpr, QUERIES: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """Decoding when each history fits one page: one query head, no loop and no tensor cores."""
+    """Decoding when each history fits one page: QUERIES heads that share their keys, and no tensor cores."""
     begin(PDL)
     tile = TILES + tl.program_id(0) * 4
-    head = tl.program_id(1)
+    head = tl.program_id(1) * QUERIES
     t = tl.arange(0, PAGE)[:, None]
     d = tl.arange(0, BD)
     token = tl.load(tile)
@@ -182,12 +189,13 @@ def _attend_one_page(
     keys = tl.load(at, cached, 0.0)
     values = tl.load(at + KV * D, cached, 0.0)
     tokens = token + tl.zeros((1, 1), tl.int32)
-    q = _rotated(QKV + (tokens * (H + 2 * KV) + head) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
     key, value = _new_entry(QKV, GAINS, ROPE, token, head // (H // KV), H, KV, D, BD, EPS, LATE)
-    scores = tl.where(t <= index, tl.sum(q * tl.where(t == index, key, keys), 1)[:, None] * D**-0.5, -1e30)
-    weights = tl.exp(scores - tl.max(scores, 0)[None, :])
-    mixed = tl.sum(weights * tl.where(t == index, value, values), 0) / tl.sum(weights, 0)
-    tl.store(OUT + (token * H + head) * D + d, mixed, d < D)
+    for query in tl.static_range(QUERIES):
+        q = _rotated(QKV + (tokens * (H + 2 * KV) + head + query) * D, GAINS, 0, ROPE, tokens, D, BD, EPS, LATE)
+        scores = tl.where(t <= index, tl.sum(q * tl.where(t == index, key, keys), 1)[:, None] * D**-0.5, -1e30)
+        weights = tl.exp(scores - tl.max(scores, 0)[None, :])
+        mixed = tl.sum(weights * tl.where(t == index, value, values), 0) / tl.sum(weights, 0)
+        tl.store(OUT + (token * H + head + query) * D + d, mixed, d < D)
     if head % (H // KV) == 0:
         _write(CACHE, slot + index, head // (H // KV), key, value, KV, D, BD)
 
@@ -201,15 +209,16 @@ def history_parts(heads: Heads, sequences: int) -> int:
     return max(1, min(32, 256 // triton.next_power_of_2(sequences * heads.kv_count)))
 
 
-def plan(programs: int, decode: bool, one_page: bool, wide: bool) -> tuple[int, int, int]:
+def plan(programs: int, decode: bool, one_page: bool, wide: bool, brief: bool) -> tuple[int, int, int]:
     """Positions read at a time, warps and stages. The fewer the programs, the more each must have in flight.
 
-    With `wide`, many query heads share a key, so a step with prompts has few programs too.
+    With `wide`, many query heads share a key, so a step with prompts has few programs too. With `brief`, it has
+    few tokens and large heads, whose tile does not fit the registers of four warps.
     """
     if one_page:
         return 16, 2, 1
     if not decode:
-        return 128 if wide else 64, 4, 2
+        return 128 if wide else 64, 8 if brief else 4, 2
     return (128, 8, 1) if programs <= 128 else (64, 4, 2) if programs <= 256 else (32, 1, 2)
 
 
@@ -222,7 +231,8 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
     out = qkv.new_empty(len(qkv), heads.count * heads.width)
     if decode and layout.one_page:
         tensors = qkv, heads.gains, rope, cache, layout.tiles, layout.pages, out
-        launch(_attend_one_page, (tiles, heads.count), *tensors, *shape, warps=1)
+        queries = heads.count // heads.kv_count if tiles * heads.count > MANY_WARPS else 1
+        launch(_attend_one_page, (tiles, heads.count // queries), *tensors, *shape, queries, warps=1)
         return out
     # In a large step that has prompts, most tiles are single tokens, for which the prompts' kernel is too wide.
     apart = not decode and not layout.one_page and tiles * heads.kv_count > MANY_PROGRAMS
@@ -233,14 +243,16 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         mixes = qkv.new_empty(len(qkv) * heads.count, parts, heads.width, dtype=torch.float32)
         peaks = mixes.new_empty(mixes.shape[:2])
     wide = heads.count >= 8 * heads.kv_count and shared_memory(qkv.device) > 200_000
+    brief = len(qkv) <= BRIEF_STEP and heads.width >= 128
     breadth = max(1, block(heads.width) // 128)  # wider heads read fewer positions at a time, in the same memory
     for single in (False, True) if apart else (decode,):
-        span, warps, stages = plan(tiles * heads.kv_count * parts, single, layout.one_page, wide)
+        span, warps, stages = plan(tiles * heads.kv_count * parts, single, layout.one_page, wide, brief)
         rows = block((1 if single else layout.tile_tokens) * heads.count // heads.kv_count)
         launch(
             _attend, (tiles, heads.kv_count, parts), qkv, heads.gains, rope, cache, layout.slots, layout.tiles,
             layout.pages, mixes, *shape, heads.window, single, 1 + (apart and not single), rows,
-            max(16, span * 2 // qkv.element_size() // breadth), parts, peaks, warps=max(warps, breadth), stages=stages,
+            max(16, span * 2 // qkv.element_size() // breadth), parts, peaks, apart and single,
+            warps=max(warps, breadth), stages=stages, pdl=AFTER_WAIT if apart and not single else AT_ONCE,
         )  # fmt: skip
     if parts > 1:
         launch(_join, (len(mixes),), mixes, peaks, out, heads.width, block(heads.width), parts)

@@ -113,7 +113,7 @@ def _tiled(
         prefetch(W + (tile * BN + thread) * K + part * SPAN, tl.where(wanted, 2 * min(SPAN, 2048), 0))
     wait(PDL)
     columns = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
-    source = tl.minimum(rows, M - 1)
+    source = rows % M  # if all the padding read one row, its requests would queue for one part of L2
     k = part * SPAN + tl.arange(0, BK)[None, :]
     xs = X + source[:, None] * K + k
     ws = W + columns[:, None] * K + k
@@ -156,6 +156,17 @@ def _normalise(X, Y, K: tl.constexpr, EPS: tl.constexpr, BK: tl.constexpr, PDL: 
     wait(PDL)
     x = tl.load(X + tl.program_id(0) * K + k, k < K, 0.0).to(tl.float32)
     tl.store(Y + tl.program_id(0) * K + k, x * tl.rsqrt(tl.sum(x * x) / K + EPS), k < K)
+
+
+@triton.jit
+def _swiglu(PAIRS, Y, N: tl.constexpr, BN: tl.constexpr, PDL: tl.constexpr):
+    begin(PDL)
+    row = tl.program_id(0).to(tl.int64)
+    columns = tl.program_id(1) * BN + tl.arange(0, BN)[None, :]
+    halves = tl.program_id(1) * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+    wait(PDL)
+    pairs = tl.load(PAIRS + row * N + columns, columns < N, 0.0).to(tl.float32)
+    tl.store(Y + row * (N // 2) + halves, swiglu(pairs, 1, BN), halves < N // 2)
 
 
 @triton.jit
@@ -224,6 +235,15 @@ def add_normalised(branch: Tensor, gain: Tensor, into: Tensor, eps: float) -> Te
 def normalise(x: Tensor, eps: float) -> Tensor:
     y = torch.empty_like(x)
     launch(_normalise, (len(x),), x, y, x.shape[1], eps, block(x.shape[1]))
+    return y
+
+
+def gate(pairs: Tensor) -> Tensor:
+    """SwiGLU, after a product by the matrix library."""
+    (m, n) = pairs.shape
+    y = pairs.new_empty(m, n // 2)
+    width = block(n, 2048)
+    launch(_swiglu, (m, triton.cdiv(n, width)), pairs, y, n, width)
     return y
 
 

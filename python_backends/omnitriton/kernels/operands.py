@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Literal
+from typing import Any, Literal, Protocol
 
 from torch import Tensor
 
@@ -45,6 +45,23 @@ class Layout:
     parts: int = 1  # when decoding, the programs that each history is divided among
     encoder_slots: Tensor | None = None  # [tiles]: the output of an encoder that each tile's sequence attends to
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
+
+
+@dataclass(frozen=True)
+class CachedLayer:
+    """A decoder's layer that has a SwiGLU, and nothing else after attention."""
+
+    matrices: tuple[Linear, ...]  # queries, keys and values; attention's output; gate and up; down
+    heads: Heads
+    cache: Tensor
+
+
+class WholePass(Protocol):
+    """One operation for an embedding, all of a small decoder's layers and a head: see `persistent.PersistentPass`."""
+
+    rows: int  # the most
+
+    def __call__(self, codes: Tensor, table: Tensor, position: int, rope: Tensor, head: Linear) -> Tensor: ...
 
 
 @dataclass(frozen=True)

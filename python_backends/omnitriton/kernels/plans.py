@@ -50,6 +50,10 @@ def conv_key(m: int, n: int, taps: int, c: int) -> str:
     return f"{n}x{taps}x{c} conv 2^{(m - 1).bit_length()}"
 
 
+def unit_key(m: int, c: int) -> str:
+    return f"{c} unit 2^{(m - 1).bit_length()}"
+
+
 def _look_up(x: torch.Tensor, name: str) -> Plan | None:
     like_h100 = overlaps(x.device) and shared_memory(x.device) > 200_000
     return tuned().get(name) if like_h100 and x.element_size() == 2 else None
@@ -69,6 +73,12 @@ def choose(x: torch.Tensor, layer: Linear, epilogue: Epilogue) -> Plan:
 def choose_conv(x: torch.Tensor, layer: Conv) -> Plan:
     n, taps, c = layer.weight.shape
     return _look_up(x, conv_key(len(x), n, taps, c)) or conv_by_rule(len(x), n, taps, c)
+
+
+def choose_unit(x: torch.Tensor) -> Plan | None:
+    """None unless one kernel was found to be quicker than two."""
+    plan = _look_up(x, unit_key(*x.shape))
+    return plan if plan and plan.kernel == "tiled" else None
 
 
 def conv_by_rule(m: int, n: int, taps: int, c: int) -> Plan:

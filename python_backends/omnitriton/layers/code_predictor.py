@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnitriton.kernels.operands import PAGE, Layout
+from omnitriton.kernels.operands import PAGE, CachedLayer, Layout, WholePass
 from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.weights import Weights
 from omnitriton.ops.device import Event
@@ -53,21 +53,40 @@ class CodePredictor:
             tiles = torch.stack([row * count, torch.full_like(row, count), torch.full_like(row, start), row], 1)
             rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
             self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
+        self._whole_pass = self._find_whole_pass()
+
+    def _find_whole_pass(self) -> WholePass | None:
+        """For every pass but the first."""
+        layers = [
+            CachedLayer((layer.qkv, layer.out, *layer.mlp), layer.heads, cache)
+            for layer, cache in zip(self._decoder.layers, self._cache, strict=True)
+            if isinstance(layer.mlp, tuple)
+        ]
+        suits = len(layers) == len(self._cache) and self.groups % 2 == 0
+        return self._device.ops.whole_pass(layers, self._heads[0]) if suits else None
 
     def __call__(self, hidden: Tensor, sampler_rows: Tensor, codes: Tensor, nearly_done: Event) -> None:
         """From the output of the talker's last layer, fills `codes` [rows, groups] from its second column on."""
-        ops = self._device.ops
-        rows = len(hidden)
         state = self._state(hidden)
         self._seen.zero_()
-        for group, (count, slots, tiles, rope) in enumerate(self._passes, 1):
+        for group in range(1, self.groups):
             if group == max(1, self.groups - LAST_PASSES):
                 nearly_done.queue()
-            x = ops.embed(codes[:, group - 1 : group], self._tables[group - 1])
-            if count == 2:
-                x = torch.stack([state, x], 1).flatten(0, 1)
-            self._decoder(
-                x, rope[: len(x)], self._cache, Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count, True)
-            )
-            logits = ops.linear(x[count - 1 :: count].contiguous(), self._heads[group - 1], "logits")
-            ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group)
+            logits = self._logits(state, codes[:, group - 1], group)
+            self._device.ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group)
+
+    def _logits(self, state: Tensor, codes: Tensor, group: int) -> Tensor:
+        """Of this group, whose position is its number, after the `codes` of the one before."""
+        ops = self._device.ops
+        rows = len(codes)
+        count, slots, tiles, rope = self._passes[group - 1]
+        table = self._tables[group - 1]
+        head = self._heads[group - 1]
+        if count == 1 and self._whole_pass and rows <= self._whole_pass.rows:
+            return self._whole_pass(codes, table, group, rope, head)
+        x = ops.embed(codes[:, None], table)
+        if count == 2:
+            x = torch.stack([state, x], 1).flatten(0, 1)
+        layout = Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count, True)
+        self._decoder(x, rope[: len(x)], self._cache, layout)
+        return ops.linear(x[count - 1 :: count].contiguous(), head, "logits")

@@ -71,7 +71,7 @@ class Vocoder:
             x = conv(x, stretch, frames, None, residual).view(-1, channels)
             residual = residual.view(-1, channels)
             for wide, mix in units:
-                x = conv(conv(x, wide, frames), mix, frames, residual, residual)
+                x = self._device.ops.residual_unit(x, wide, mix, frames, residual)
         return conv(x, self._last, frames).view(len(frames), -1)
 
     def _conv(self, weight: Tensor, bias: Tensor, dilation: int = 1) -> Conv:

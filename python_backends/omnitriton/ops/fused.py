@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from omnitriton.kernels import attention as paged_attention
-from omnitriton.kernels import conv, encoder, experts, flow, hifigan, joint, linear, plans, sampling
-from omnitriton.kernels.operands import Conv, Epilogue, Experts, Linear
+from omnitriton.kernels import conv, encoder, experts, flow, hifigan, joint, linear, persistent, plans, sampling
+from omnitriton.kernels.operands import CachedLayer, Conv, Epilogue, Experts, Linear, WholePass
 from omnitriton.ops.plain import PlainOps
 
 
@@ -19,6 +19,7 @@ class FusedOps(PlainOps):
     attention = staticmethod(paged_attention.attention)
     embed = staticmethod(linear.embed)
     normalise = staticmethod(linear.normalise)
+    swiglu = staticmethod(linear.gate)
     add_normalised = staticmethod(linear.add_normalised)
     sample = staticmethod(sampling.sample)
     mask_logits = staticmethod(sampling.mask_logits)
@@ -44,6 +45,9 @@ class FusedOps(PlainOps):
     def for_joint_attention(self, dtype: torch.dtype, head_width: int) -> PlainOps:
         return self if dtype.itemsize == 2 and head_width in (16, 32, 64, 128) else PlainOps()
 
+    def whole_pass(self, layers: list[CachedLayer], head: Linear) -> WholePass | None:
+        return persistent.PersistentPass(layers, head) if persistent.fits(layers, head) else None
+
     def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
         if (plan := plans.choose(x, layer, epilogue)).kernel == "library":
             return super().linear(x, layer, epilogue, into)
@@ -54,6 +58,9 @@ class FusedOps(PlainOps):
         if x.is_cuda and layer.bias is not None and (tanh or x.dtype == torch.bfloat16):
             return torch._addmm_activation(layer.bias, x, layer.weight.T, use_gelu=True)
         return super().gelu_product(x, layer, tanh)
+
+    def add_product(self, x: Tensor, layer: Linear, into: Tensor) -> Tensor:
+        return into.addmm_(x, layer.weight.T) if layer.bias is None else super().add_product(x, layer, into)
 
     def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
         if (plan := plans.choose(x, layer, "add")).split == 1:
@@ -67,3 +74,8 @@ class FusedOps(PlainOps):
         self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None
     ) -> Tensor:
         return conv.conv(x, layer, frames, residual, raw, plans.choose_conv(x, layer))
+
+    def residual_unit(self, x: Tensor, wide: Conv, mix: Conv, frames: Tensor, residual: Tensor) -> Tensor:
+        if plan := plans.choose_unit(x):
+            return conv.residual_unit(x, wide, mix, frames, residual, plan)
+        return super().residual_unit(x, wide, mix, frames, residual)

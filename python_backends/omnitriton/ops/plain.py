@@ -10,6 +10,7 @@ from torch import Tensor
 
 from omnitriton.kernels.operands import (
     PAGE,
+    CachedLayer,
     Conv,
     Epilogue,
     Experts,
@@ -19,6 +20,7 @@ from omnitriton.kernels.operands import (
     Linear,
     SamplerColumn,
     Segments,
+    WholePass,
 )
 from omnitriton.ops.flow import FlowOps
 from omnitriton.ops.joint import JointOps
@@ -48,6 +50,10 @@ class PlainOps(FlowOps, JointOps):
         """`Layout.parts` for a decoding step with a long history."""
         return 1
 
+    def whole_pass(self, layers: list[CachedLayer], head: Linear) -> WholePass | None:
+        """None where there is no such operation for these layers. `CodePredictor` then runs them one by one."""
+        return None
+
     def embed(self, ids: Tensor, table: Tensor) -> Tensor:
         """For [rows, parts] ids, the sum of each row's vectors. A negative id adds nothing."""
         return (F.embedding(ids.clamp(min=0), table) * (ids >= 0)[..., None]).sum(1)
@@ -63,12 +69,19 @@ class PlainOps(FlowOps, JointOps):
 
     def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
         """The product as it is, added to `into`, through a gate, or as float32 logits."""
-        y = self.product(x if layer.eps is None else self.normalise(x, layer.eps), layer)
+        x = x if layer.eps is None else self.normalise(x, layer.eps)
         if into is not None:
-            return into.add_(y)
+            return self.add_product(x, layer, into)
+        y = self.product(x, layer)
         if epilogue == "geglu":
             return F.gelu(y[:, 0::2], approximate="tanh") * y[:, 1::2]
-        return _swiglu(y) if epilogue == "swiglu" else y.float() if epilogue == "logits" else y
+        return self.swiglu(y) if epilogue == "swiglu" else y.float() if epilogue == "logits" else y
+
+    def swiglu(self, pairs: Tensor) -> Tensor:
+        return F.silu(pairs[:, 0::2]) * pairs[:, 1::2]
+
+    def add_product(self, x: Tensor, layer: Linear, into: Tensor) -> Tensor:
+        return into.add_(self.product(x, layer))
 
     def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
         """Adds the product to `into`. It may return that sum normalised, if that came at no cost."""
@@ -149,7 +162,7 @@ class PlainOps(FlowOps, JointOps):
         for index, expert in enumerate([*here, *range(layer.routed, layer.routed + layer.shared)]):
             if expert in used:
                 tokens, places = (chosen == expert).nonzero(as_tuple=True)
-                y = F.linear(_swiglu(F.linear(normed[tokens], layer.up[index])), layer.down[index])
+                y = F.linear(self.swiglu(F.linear(normed[tokens], layer.up[index])), layer.down[index])
                 total.index_add_(0, tokens, y * weights[tokens, places, None])
         return into.add_(total)
 
@@ -211,6 +224,10 @@ class PlainOps(FlowOps, JointOps):
             y += layer.snake[1] * (y * layer.snake[0]).sin().square()
         return y if outputs == 1 else y.to(x.dtype)
 
+    def residual_unit(self, x: Tensor, wide: Conv, mix: Conv, frames: Tensor, residual: Tensor) -> Tensor:
+        """Adds two convolutions of `x` to `residual`, and activates the sum. `mix` has one tap."""
+        return self.conv(self.conv(x, wide, frames), mix, frames, residual, residual)
+
 
 def rotate_heads(qk: Tensor, heads: Heads, rope: Tensor) -> Tensor:
     """Normalises and rotates [tokens, query and key heads, width]."""
@@ -225,10 +242,6 @@ def rotate_heads(qk: Tensor, heads: Heads, rope: Tensor) -> Tensor:
         return (x * rope[:, :1] + x.roll(heads.width // 2, -1) * rope[:, 1:]).to(x.dtype)
 
     return normalised(rotated(qk)) if heads.gains_last else rotated(normalised(qk))
-
-
-def _swiglu(pairs: Tensor) -> Tensor:
-    return F.silu(pairs[:, 0::2]) * pairs[:, 1::2]
 
 
 class _Group(NamedTuple):
