@@ -147,11 +147,12 @@ class Engine:
     def pause(self) -> None:
         """Waits until the running step nears its end, so that whatever arrives by then can join the next one."""
         if self._pending:
+            self._extend()  # the device stands still if too much is left until afterwards
             self.model.nearly_done.wait()
 
     def _extend(self) -> None:
         for each in self._generations:
-            if each.ready or each.samples_launched >= each.max_samples:
+            if len(each.rows) > each.answered or each.samples_launched >= each.max_samples:
                 continue
             if (conditioning := each.conditioning()) is not None:
                 sample = each.latest if each.in_flight is None else self._unknown

@@ -74,6 +74,8 @@ class Generation(Sequence):
 
     def rotary(self, start: int, end: int) -> list[float]:
         """The three rotary positions of each of these rows, flattened."""
+        if self.positions is None and end == start + 1:
+            return [start, start, start]
         given = [] if self.positions is None else self.positions[start:end].ravel().tolist()
         return given + [index + self._shift for index in range(start + len(given) // 3, end) for _ in range(3)]
 

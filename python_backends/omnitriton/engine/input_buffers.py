@@ -63,18 +63,22 @@ class StepInputs:
     def send(self, runs: Iterable[Run], pages: np.ndarray, tile_tokens: int) -> None:
         """Lays the runs' tokens end to end, marks the rest as padding, and starts the copy."""
         host = self.host
-        tiles = []
+        tiles: list[int] = []
         places: list[int] = []
         for start, end, table in runs:
+            if end == start + 1:  # as nearly all are
+                tiles += len(places), 1, start, table
+                places.append(table * PAGE + start)
+                continue
             for at in range(start, end, tile_tokens):
-                tiles.append((len(places) + at - start, min(tile_tokens, end - at), at, table))
+                tiles += len(places) + at - start, min(tile_tokens, end - at), at, table
             places += range(table * PAGE + start, table * PAGE + end)
         page, within = np.divmod(np.array(places, np.int64), PAGE)
         host["slots"][:] = -1
         host["tiles"][:] = 0
         host["slots"][: len(places)] = pages[page] * PAGE + within
         host["pages"][: len(pages)] = pages
-        host["tiles"][: len(tiles)] = np.array(tiles, np.int32).reshape(-1, 4)
+        host["tiles"].ravel()[: len(tiles)] = tiles
         used = self._pages_at + len(pages)
         self.whole[:used].copy_(self._source[:used], non_blocking=True)
 

@@ -32,7 +32,7 @@ class MultiStepRunner(Runner):
     def run(self, spans: list[Span]) -> list[list[list[int]]]:
         """Each span's samples. Every span is one token, with pages for all the steps."""
         self._sent.wait()
-        self._describe(spans, spans, 1)
+        self._describe(spans, [cast(Generation, span.sequence) for span in spans], 1)
         self._multi_step_graphs(len(spans))
         self.graphed_steps += self._device.graphs * self._capacity.steps
         self._received.copy_(self._samples, non_blocking=True)

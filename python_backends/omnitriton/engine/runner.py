@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Callable, Iterable
 from functools import partial
-from itertools import chain, cycle
+from itertools import cycle
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -46,7 +46,7 @@ class PendingStep(NamedTuple):
 
     def read(self) -> list[list[int]]:
         self.done.wait()
-        return self.samples[: len(self.generations)].tolist()
+        return self.samples.numpy()[: len(self.generations)].tolist()
 
 
 class StepGraphs(NamedTuple):
@@ -106,6 +106,7 @@ class Runner:
         self._host_outputs = cycle(
             [(device.pinned(sequences + 1, model.parts, dtype=torch.int32), device.signal()) for _ in range(2)]
         )
+        self._sampler_rows = np.zeros_like(self._step_inputs.host["sampler_rows"])  # by slot
         self._sent = device.signal()
         self._sequence_sizes = buckets(sequences)
         self._token_sizes = buckets(tokens, 32)
@@ -147,6 +148,7 @@ class Runner:
 
     def admit(self, generation: Generation) -> None:
         generation.sampler_rows[:, SamplerColumn.SLOT] = generation.slot
+        self._sampler_rows[generation.slot] = generation.sampler_rows
         self._model.admit(generation)
 
     def launch(self, spans: list[Span]) -> PendingStep:
@@ -162,8 +164,8 @@ class Runner:
         return self._send_back(generations, self._ruled.launch([each.rules for each in generations]))
 
     def _launch(self, spans: list[Span], graphs: StepGraphs) -> list[Generation]:
-        tokens = sum(span.end - span.start for span in spans)
-        sampling = [span for span in spans if span.samples]
+        tokens = sum([end - start for _, start, end in spans])
+        sampling = cast(list[Generation], [sequence for sequence, _, end in spans if end == len(sequence.rows)])
         self._sent.wait()  # the last step's description has left the host
         injected = self._injections.send(spans) if self._model.injection_depth else False
         decoding = tokens == len(sampling) and not injected
@@ -177,7 +179,7 @@ class Runner:
             if sampling:
                 graphs.after_prefill(len(sampling))
         self.graphed_steps += self._device.graphs
-        return [cast(Generation, span.sequence) for span in sampling]
+        return sampling
 
     def _send_back(self, generations: list[Generation], logprobs: StepLogprobs | None = None) -> PendingStep:
         host_output, done = next(self._host_outputs)
@@ -208,33 +210,34 @@ class Runner:
         slots = torch.cat([_cache_slots(generation, range(count)) for generation, count in rows])
         return self._states[self._device.upload(slots)]
 
-    def _describe(self, spans: list[Span], sampling: list[Span], tile_tokens: int) -> None:
+    def _describe(self, spans: list[Span], sampling: list[Generation], tile_tokens: int) -> None:
         host = self._step_inputs.host
         pages = array("i")
         runs = []
         last = []
         ids: list[int] = []
         positions: list[float] = []
-        for sequence, start, end in spans:
+        for sequence, start, end in cast(list[tuple[Generation, int, int]], spans):
             runs.append((start, end, len(pages)))
             pages += sequence.pages
-            ids += chain.from_iterable(sequence.rows[start:end])
-            positions += cast(Generation, sequence).rotary(start, end)
+            for row in sequence.rows[start:end]:
+                ids += row
+            positions += sequence.rotary(start, end)
             if end == len(sequence.rows):
                 last.append(len(positions) // 3 - 1)
         host["sources"][:] = self._capacity.sequences
-        sources = [cast(Generation, span.sequence).in_flight for span in sampling]
+        sources = [each.in_flight for each in sampling]
         host["sources"][last] = [self._capacity.sequences if source is None else source for source in sources]
-        host["rows"].ravel()[: len(ids)] = np.maximum(np.array(ids, np.int64), -1)
+        host["rows"].ravel()[: len(ids)] = np.maximum(np.frombuffer(array("q", ids), np.int64), -1)
         host["positions"].view(np.float32).ravel()[: len(positions)] = positions
         host["rows"][len(positions) // 3 : fit(len(positions) // 3, self._token_sizes)] = -1
         host["last"][:] = last + [0] * (self._capacity.sequences - len(last))
-        self._describe_sampling([cast(Generation, span.sequence) for span in sampling])
+        self._describe_sampling(sampling)
         if self._model.cross_attends:
             owners = [span.sequence for span in spans for _ in range(span.start, span.end, tile_tokens)]
             slots = [cast(Generation, owner).encoder_slot for owner in owners]
             host["encoder_slots"][: len(slots)] = slots
-        self._step_inputs.send(runs, np.array(pages, np.int32), tile_tokens)
+        self._step_inputs.send(runs, np.frombuffer(pages, np.int32), tile_tokens)
         if self._model.takes_vectors:
             self._send_vectors(spans)
         self._sent.queue()
@@ -253,8 +256,8 @@ class Runner:
         sampler_rows[count:, :, SamplerColumn.BAN] = NEVER
         sampler_rows.view(np.float32)[count:, :, SamplerColumn.PENALTY] = 1
         if generations:
-            sampler_rows[:count] = [each.sampler_rows for each in generations]
-            sampler_rows[:count, :, SamplerColumn.STEP] = [[each.samples_launched] for each in generations]
+            sampler_rows[:count] = self._sampler_rows[np.array([each.slot for each in generations])]
+            sampler_rows[:count, :, SamplerColumn.STEP].T[:] = [each.samples_launched for each in generations]
             sampler_rows[:count, 0, SamplerColumn.BAN] = [each.ban for each in generations]
 
     def _decode(self, size: int, parts: int = 1) -> None:

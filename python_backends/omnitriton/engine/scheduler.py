@@ -114,12 +114,15 @@ class Scheduler:
         spans: list[Span] = []
         prefills: list[_Prefill] = []
         for sequence in list(self.running):
-            if not (sequence.ready and sequence.slot is not None and self._grow(sequence)):
+            rows = len(sequence.rows)
+            if rows <= sequence.answered or sequence.slot is None:
                 continue
-            if sequence.computed + 1 < len(sequence.rows):
+            if len(sequence.pages) * PAGE < rows + self._lookahead and not self._grow(sequence):
+                continue
+            if sequence.computed + 1 < rows:
                 prefills.append(self._prefill(sequence, sequence.computed))
             elif len(spans) < self._budget.tokens:
-                spans.append(Span(sequence, sequence.computed, len(sequence.rows)))
+                spans.append(Span(sequence, sequence.computed, rows))
         if self.preemptions == preemptions:
             prefills += self._admissible(only_urgent=crowded and bool(spans or prefills))
         chunks = self._divide(prefills, len(spans), slack) if prefills else []
@@ -192,7 +195,8 @@ class Scheduler:
             sequence.stalled_at = None
             if end == len(sequence.rows):
                 sequence.answered = end
-            self._publish(sequence, start)
+            if end // PAGE > start // PAGE:
+                self._publish(sequence, start)
 
     def _publish(self, sequence: Sequence, start: int) -> None:
         for index in range(start // PAGE, sequence.computed // PAGE) if self._reuse else ():

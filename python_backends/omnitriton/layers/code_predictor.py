@@ -13,7 +13,9 @@ from omnitriton.layers.weights import Weights
 from omnitriton.ops.device import Event
 from omnitriton.protocol.errors import SetupError
 
-LAST_PASSES = 6  # about as long as the host takes to plan the next step
+# The last passes take about as long as the host does to plan the next step, which is longer for more rows.
+LAST_PASSES = 7
+ROWS_A_PASS = 32
 
 
 class CodePredictor:
@@ -70,7 +72,7 @@ class CodePredictor:
         state = self._state(hidden)
         self._seen.zero_()
         for group in range(1, self.groups):
-            if group == max(1, self.groups - LAST_PASSES):
+            if group == max(1, self.groups - LAST_PASSES - len(hidden) // ROWS_A_PASS):
                 nearly_done.queue()
             logits = self._logits(state, codes[:, group - 1], group)
             self._device.ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group)

@@ -21,8 +21,10 @@ class AutoregressiveWorker(Worker):
         samples = self.engine.step()
         for generation, sample in reversed(samples or ()):  # the youngest first: its listener is waiting
             job = self.jobs[generation]
-            with job.port.guard():
+            try:  # `guard` costs as much as the call
                 job.take(generation, sample)
+            except Exception as error:
+                job.port.fail(error)
         self.engine.pause()
         return samples is not None
 

@@ -68,13 +68,16 @@ class Port:
         """An error inside fails this stream and no other, unless it has left the GPU unusable."""
         try:
             yield
-        except RequestError as error:
-            self._end(Failed(str(error), callers_fault=True))
         except Exception as error:
-            faults.record_if_sticky(error)
-            if not self.closed:
-                logger.exception("request %s failed in the %s", self.stream, self._stage)
-            self._end(Failed(f"the {self._stage} failed: {type(error).__name__}: {error}"))
+            self.fail(error)
+
+    def fail(self, error: Exception) -> None:
+        if isinstance(error, RequestError):
+            return self._end(Failed(str(error), callers_fault=True))
+        faults.record_if_sticky(error)
+        if not self.closed:
+            logger.error("request %s failed in the %s", self.stream, self._stage, exc_info=error)
+        self._end(Failed(f"the {self._stage} failed: {type(error).__name__}: {error}"))
 
     def close(self) -> None:
         with self._lock:

@@ -72,7 +72,8 @@ class TalkerModel(Model):
         return [(token + self._words_at, *no_codes) for token in tokens]
 
     def next_row(self, conditioning: int, sample: list[int]) -> Row:
-        return (conditioning + self._words_at, *map(add, sample, self._offsets))
+        codes = map(add, sample, self._offsets) if any(sample) else self._offsets  # a sample in flight is all zeros
+        return (conditioning + self._words_at, *codes)
 
     def stand_in_row(self, mark: int) -> Row:
         """For a position whose input is injected."""
