@@ -8,8 +8,9 @@ import pytest
 import transformers
 
 from omnitriton.backends.fronts import parsing
+from omnitriton.backends.transport.envelopes import pack
 from omnitriton.families.whisper import transcriber
-from omnitriton.families.whisper.segments import _words
+from omnitriton.families.whisper.revision import Pass, TextRelay, surer_runs
 from omnitriton.protocol.messages import Progress, RecordingInfo, Text, TimedText
 from omnitriton.protocol.parameters import Sampling
 from omnitriton.stages.encoder.multimodal import _transcription_task
@@ -189,6 +190,81 @@ def test_on_request_a_window_follows_the_text_before_it(chain, question, monkeyp
     assert prompts[2:] == [" Ada."] * 2
 
 
+def test_by_default_a_revision_reads_the_prompt_and_the_drafts_before(chain, question, monkeypatch):
+    prompts = []
+    sample = transcriber.Transcriber._sample
+
+    def watched(self, slot, prompt, *more):
+        prompts.append(self.vocabulary.text(prompt))
+        return sample(self, slot, prompt, *more)
+
+    monkeypatch.setattr(transcriber.Transcriber, "_sample", watched)
+    monkeypatch.setattr(transcriber.Transcriber, "may_omit", lambda *_: False)
+    samples = meetings.meeting(45, seed=3, voices=meetings.VOICES[:1]).samples
+    first, _ = (body.text for body in hear(chain, samples, "en", "Ada.").bodies(Text, "front"))
+    assert prompts == [" Ada.", " Ada.", f" Ada. {first}"]
+    hear(chain, samples, "en", "Ada.", condition_on_previous_text=False)
+    assert prompts[3:] == [" Ada."] * 2
+
+
+def test_where_two_passes_differ_the_surer_is_kept(chain):
+    vocabulary = chain.workers["encoder"].vocabulary
+    tokenizer = transformers.AutoTokenizer.from_pretrained(WHISPER)
+
+    def heard(text, doubted):
+        tokens = tokenizer.encode(text, add_special_tokens=False)
+        return Pass(tokens, [-2.0 if vocabulary.text([token]) in doubted else -0.1 for token in tokens] + [-0.1])
+
+    passes = (
+        heard(" Is teacher drove past the old bridge", [" Is", " old"]),
+        heard(" His teacher drew a map of the bridge 鑫", [" drew"]),
+    )
+    tokens = [token for which, run in surer_runs(vocabulary, *passes) for token in passes[which].tokens[run]]
+    assert vocabulary.text(tokens) == " His teacher drove past the bridge"
+
+
+def test_a_long_prompt_leaves_no_room_for_the_text_before(chain):
+    vocabulary = chain.workers["encoder"].vocabulary
+    _, one, two = vocabulary.context("one two")
+    full = vocabulary.context("one " * 300)
+    assert vocabulary.continued(full, [two]) == full
+    mixed = vocabulary.continued(vocabulary.context("Ada."), [one] * 300 + [two])
+    assert len(mixed) == 224
+    assert re.fullmatch(r" Ada\.( one)+ two", vocabulary.text(mixed))
+
+
+def test_the_second_revision_reads_further_back_than_the_first():
+    def read(relay, revision, tokens):
+        with pytest.raises(StopIteration) as stopped:
+            exchange = relay.exchange(revision, tokens)
+            while True:
+                exchange.send(None)
+        return stopped.value.value
+
+    relay = TextRelay(3)
+    found = []
+    for tokens in [1, 2], [3, 4], [5, 6], [7, 8], [9]:
+        found.append((read(relay, 0, tokens), read(relay, 1, [-token for token in tokens])))
+        relay = relay.following()
+    assert found[:2] == [([], []), ([1, 2], [-1, -2])]
+    assert found[-1] == ([6, 7, 8], [-3, -4, -5])
+
+
+def test_a_recording_goes_ahead_of_those_in_the_background(chain, question):
+    def start(number, background):
+        messages = pack("front", "encoder", f"turn {number}", request(question / (1 + number), "en"), None, background)
+        chain.loops["encoder"].deliver("local", messages)
+        return chain._traces[f"turn {number}"]
+
+    crowd = [start(number, background=True) for number in range(5)]
+    light = start(5, background=False)
+    while not light.ended:
+        chain.turn()
+    assert sum(trace.ended for trace in crowd) <= 1
+    chain.settle()
+    assert all(plain(trace.text) == plain(QUESTION) for trace in [light, *crowd])
+
+
 def test_the_language_is_one_of_those_that_are_named(chain, question):
     found = [hear(chain, question, named, max_tokens=2) for named in ("de,en-GB", "ja,zh-CN")]
     english, other = (trace.bodies(RecordingInfo, "front")[0].language for trace in found)
@@ -231,7 +307,7 @@ def test_a_temperature_samples_by_its_seed(chain, question):
 def test_words_are_whole_characters(chain, text, words):
     vocabulary = chain.workers["encoder"].vocabulary
     tokens = transformers.AutoTokenizer.from_pretrained(WHISPER).encode(text, add_special_tokens=False)
-    assert [word for word, _ in _words(vocabulary, tokens)] == words
+    assert [word for word, _ in vocabulary.words(tokens)] == words
 
 
 def test_whisper_alone_refuses_a_chat(chain):

@@ -27,6 +27,7 @@ WHISPER = "openai/whisper-base"
 BASELINE = Path(".venv/faster-whisper")
 RATE = 16_000
 PAUSE = np.zeros(SAMPLE_RATE // 3, np.int16)  # after each sentence
+ONE_PASS = {"language": "en", "condition_on_previous_text": False}  # as faster-whisper is run
 
 
 class Recording(NamedTuple):
@@ -87,7 +88,7 @@ class _Reader:
 
 def _transcribe(client: Client, recordings: list[Recording]) -> Result:
     started = time.monotonic()
-    streams = [client.transcribe(recording.file, language="en") for recording in recordings]
+    streams = [client.transcribe(recording.file, **ONE_PASS) for recording in recordings]
     text = " ".join(stream.result().text for stream in streams)
     return time.monotonic() - started, text
 

@@ -129,7 +129,7 @@ class TranscriptionParameters(Parameters, frozen=True, forbid_unknown_fields=Tru
     task: Literal["transcribe", "translate"] = "transcribe"
     timestamps: Literal["segment", "word"] | None = None
     vad_filter: bool = True
-    condition_on_previous_text: bool = False
+    condition_on_previous_text: bool | None = None
 
     @property
     def for_chat(self) -> Parameters:

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from omnitriton.families.whisper import Whisper, only_transcribes
 from omnitriton.families.whisper.omissions import cuts_around_omissions
+from omnitriton.families.whisper.revision import TextRelay
 from omnitriton.families.whisper.segments import segments
 from omnitriton.families.whisper.transcriber import Decoded, LanguageDetection, Options, Transcriber, whisper_need
 from omnitriton.families.whisper.windows import SpeechWindow, WindowReader
@@ -159,8 +160,10 @@ class WhisperWorker(Worker):
         detection = LanguageDetection(options.languages or self.vocabulary.default_languages)
         transcript = Transcript()
 
-        async def hear(window: SpeechWindow, queued: Future[None], earlier: Future[None] | None) -> None:
-            short = window.last and not earlier
+        async def hear(
+            window: SpeechWindow, queued: Future[None], earlier: Future[None] | None, relay: TextRelay | None
+        ) -> None:
+            short = window.last and not earlier and not job.port.background
             own = options
             if options.conditioned and earlier:
                 await wait(earlier)
@@ -168,7 +171,7 @@ class WhisperWorker(Worker):
             with transcriber.reserve(short) as granted:
                 await wait(granted)
                 resolve(queued, None)
-                pieces = await self._decode(window, own, detection, short)
+                pieces = await self._decode(window, own, detection, short, relay)
             heard = [await self._timed(piece, options) for piece in pieces]
             del pieces  # their affinities are large, and an earlier window may take long
             if earlier:
@@ -179,10 +182,12 @@ class WhisperWorker(Worker):
                 listener(transcript, window)
 
         latest: Future[None] | None = None
+        relay = TextRelay(self.vocabulary.context_tokens) if transcriber.revises(options) else None
         while window := await reader.next():
             if not window.is_silent:
                 queued: Future[None] = Future()
-                latest = job.spawn(hear(window, queued, latest))
+                latest = job.spawn(hear(window, queued, latest, relay))
+                relay = relay and relay.following()
                 await wait(queued)
         if not reader.samples:
             raise RequestError(file.field, "the file holds no sound")
@@ -197,10 +202,16 @@ class WhisperWorker(Worker):
         return self.vocabulary.context(" ".join([self.vocabulary.text(options.context), *map(str.strip, latest)]))
 
     async def _decode(
-        self, window: SpeechWindow, options: Options, detection: LanguageDetection, short: bool, tries: int = TRIES
+        self,
+        window: SpeechWindow,
+        options: Options,
+        detection: LanguageDetection,
+        short: bool,
+        relay: TextRelay | None = None,
+        tries: int = TRIES,
     ) -> list[_Piece]:
         """A window with speech that got no words is heard again in pieces, which are kept if they say more."""
-        decoded = await self._transcriber.transcribe(window, options, detection, short)
+        decoded = await self._transcriber.transcribe(window, options, detection, short, relay)
         whole = [_Piece(window, decoded)]
         if tries == 1 or decoded.affinities is None or not self._transcriber.may_omit(window, options):
             return whole
@@ -209,7 +220,7 @@ class WhisperWorker(Worker):
             return whole
         pieces = []
         for part in window.split(cuts):
-            pieces += await self._decode(part, options, detection, short, tries - 1)
+            pieces += await self._decode(part, options, detection, short, relay and relay.for_piece(), tries - 1)
         return pieces if sum(len(piece.decoded.tokens) for piece in pieces) > len(decoded.tokens) else whole
 
     async def _timed(self, piece: _Piece, options: Options) -> tuple[Decoded, list[Segment]]:

@@ -1,7 +1,6 @@
 """A window's tokens to words and sentences, with their times in the recording."""
 
 import math
-import re
 from collections.abc import Iterator
 from statistics import fmean
 from typing import NamedTuple
@@ -21,8 +20,6 @@ FRAME_SECONDS = FRAME / RATE
 SHORTEST_PAUSE = 8  # frames
 MARGIN = 0.1  # seconds of a pause that a word may take
 LONG_PAUSE = 0.8  # seconds, which end a segment even within a sentence
-# A space, or a letter of a script that has none: Thai, Lao, Burmese, Khmer, Japanese and Chinese.
-WORD_START = re.compile(r"\s|(?=\w)[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
 
 class _Phrases(NamedTuple):
@@ -72,7 +69,7 @@ def segments(vocabulary: Vocabulary, window: SpeechWindow, decoded: Decoded, wit
     phrases = _Phrases.of(window)
     words = [
         phrases.place(text, tokens, edges[tokens.start], edges[tokens.stop])
-        for text, tokens in _words(vocabulary, decoded.tokens)
+        for text, tokens in vocabulary.words(decoded.tokens)
     ]
     return [_segment(sentence, decoded, with_words) for sentence in _sentences(words)]
 
@@ -98,25 +95,6 @@ def _segment(words: list[_Placed], decoded: Decoded, with_words: bool) -> Segmen
         no_speech_prob=decoded.no_speech_prob,
         words=[timed(word) for word in words if with_words],
     )
-
-
-def _words(vocabulary: Vocabulary, tokens: list[int]) -> Iterator[tuple[str, slice]]:
-    """Each with its tokens. A character may take several, and spaces at the end are left out."""
-    word = ""
-    first = 0
-    unread = 0
-    for end in range(1, len(tokens) + 1):
-        piece = vocabulary.text(tokens[unread:end])
-        if piece.endswith("\ufffd") and end < len(tokens):
-            continue
-        if word.strip() and WORD_START.match(piece):
-            yield word, slice(first, unread)
-            word = ""
-            first = unread
-        word += piece
-        unread = end
-    if word.strip():
-        yield word.rstrip(), slice(first, unread)
 
 
 def _sentences(words: list[_Placed]) -> Iterator[list[_Placed]]:

@@ -20,6 +20,7 @@ from omnitriton.engine.multi_step import MultiStepEngine
 from omnitriton.families.whisper.alignment import ROW_SECONDS
 from omnitriton.families.whisper.model import WhisperEncoder, WhisperModel, Window, WindowEncoder
 from omnitriton.families.whisper.omissions import SHORTEST_WINDOW
+from omnitriton.families.whisper.revision import REVISIONS, Pass, TextRelay, surer_runs
 from omnitriton.families.whisper.vocabulary import Vocabulary
 from omnitriton.families.whisper.windows import SpeechWindow
 from omnitriton.layers.spectrogram import FFT, HOP, centred
@@ -37,9 +38,11 @@ from omnitriton.stages.tasks import Budget, resolve, wait
 GPU_SLOTS = 64  # windows at once
 GPU_CACHE_BYTES = 4 * GIB  # for the keys and values of all slots
 GPU_BATCH = 4  # windows in an encoder call
+GPU_STEP = 512  # tokens in a step that reads contexts
 CPU_SLOTS = 12
 CPU_CACHE_BYTES = GIB
 CPU_BATCH = 1
+CPU_STEP = 128
 ACTIVATIONS = GIB // 4  # of an encoder call
 ENCODING_CALLS = 4  # in the encoder's longest turn
 DECODING_STEPS = 40  # in the decoder's longest turn
@@ -59,7 +62,7 @@ class Options(NamedTuple):
     context: tuple[int, ...] = ()
     timestamps: str | None = None
     vad_filter: bool = True
-    conditioned: bool = False  # each window on the text before it, so that they run one at a time
+    conditioned: bool | None = None  # each window on the text before it, in turn. By default, in revisions
     sampling: Sampling = Sampling()
     seed: int = 0
 
@@ -107,6 +110,11 @@ class _Sampled(NamedTuple):
     special: np.ndarray | None  # if asked for: the log probabilities of the special tokens after the start token
 
 
+class _Heard(NamedTuple):
+    decoded: Decoded
+    states: Tensor  # of the rows that gave its tokens, and their end
+
+
 @dataclass(eq=False, kw_only=True)
 class _Decoding(Generation):
     short: bool
@@ -140,7 +148,7 @@ class Transcriber:
             settings,
             max_model_len=config.max_target_positions,
             max_num_seqs=slots,
-            max_num_batched_tokens=max(2 * slots, 16),
+            max_num_batched_tokens=GPU_STEP if weights.device.is_cuda else CPU_STEP,
             max_cache_tokens=None,
             enable_prefix_caching=False,  # equal tokens have unequal keys after unequal sounds
         )
@@ -159,15 +167,23 @@ class Transcriber:
         return (Budget(1) if short else self._long_slots).reserve(1)
 
     async def transcribe(
-        self, window: SpeechWindow, options: Options, detection: LanguageDetection, short: bool
+        self,
+        window: SpeechWindow,
+        options: Options,
+        detection: LanguageDetection,
+        short: bool,
+        relay: TextRelay | None = None,
     ) -> Decoded:
+        """With a `relay`, it is revised."""
         with self._slots.reserve(1) as granted:
             await wait(granted)
             slot = _Slot(self._free.pop(), short)
             try:
                 await wait(self._queue.submit([Window(self._padded(window), slot.number)], background=not short))
                 language = detection.language or await self._detect(slot, detection)
-                return await self._decode(slot, window, options, language)
+                draft = await self._draft(slot, window, options, language)
+                heard = await self._revised(slot, draft, options, relay) if relay else draft
+                return self._scored(*heard, slot, window, bool(options.timestamps) or self.may_omit(window, options))
             finally:
                 self._free.append(slot.number)
 
@@ -175,6 +191,9 @@ class Transcriber:
         """Whether its text is worth checking against its speech. A translation's words do not follow the sound."""
         follows_speech = options.vad_filter and options.task == "transcribe"
         return follows_speech and window.seconds >= SHORTEST_WINDOW and self._is_checked(options.sampling)
+
+    def revises(self, options: Options) -> bool:
+        return options.conditioned is None and not options.sampling.temperature and self._is_checked(options.sampling)
 
     def step(self) -> bool:
         """The encoder and the decoder take turns. For short recordings the turns are long, since a whole transcript
@@ -242,7 +261,7 @@ class Transcriber:
                 detection.language = language
             return language
 
-    async def _decode(self, slot: _Slot, window: SpeechWindow, options: Options, language: str) -> Decoded:
+    async def _draft(self, slot: _Slot, window: SpeechWindow, options: Options, language: str) -> _Heard:
         """A text that fails is tried again, warmer and with no context. If all do, the least repetitive is kept."""
         sampling = options.sampling
         first = sampling.temperature or 0.0
@@ -261,12 +280,39 @@ class Transcriber:
             decoded = Decoded(sampled.tokens, text, sampled.cut, temperature, language, no_speech)
             states = sampled.states[len(context) + len(task) - 1 :]
             if not (checked and (_loops(decoded, window) or (decoded.cut and context))):
-                break
-            failed.append((decoded, states))
-        else:
-            decoded, states = min(failed, key=lambda each: each[0].compression_ratio)
-        timed = bool(options.timestamps) or self.may_omit(window, options)
-        return self._scored(decoded, states, slot, window, timed)
+                return _Heard(decoded, states)
+            failed.append(_Heard(decoded, states))
+        return min(failed, key=lambda each: each.decoded.compression_ratio)
+
+    async def _revised(self, slot: _Slot, heard: _Heard, options: Options, relay: TextRelay) -> _Heard:
+        """A draft that was cut or tried again, or may be of noise, is left as it is and is no context for others."""
+        draft = heard.decoded
+        is_sound = bool(draft.text) and not (draft.cut or draft.temperature) and draft.no_speech_prob <= NO_SPEECH
+        is_doubted = is_sound
+        contexts = [options.context]
+        for revision in range(REVISIONS):
+            before = await relay.exchange(revision, heard.decoded.tokens if is_sound else [])
+            context = self.vocabulary.continued(options.context, before)
+            if not is_doubted or context in contexts:
+                continue
+            contexts.append(context)
+            prompt = [*context, *self.vocabulary.prompt(draft.language, options.task)]
+            sampled = await self._sample(slot, prompt, options.sampling, options.seed, None)
+            is_doubted = not sampled.cut and sampled.tokens != heard.decoded.tokens
+            if is_doubted:
+                heard = self._merged(heard, sampled.tokens, sampled.states[len(prompt) - 1 :])
+        return heard
+
+    def _merged(self, heard: _Heard, revised_tokens: list[int], revised_states: Tensor) -> _Heard:
+        both = heard.states, revised_states
+        passes = [
+            Pass(tokens, self._model.logprobs(states, [*tokens, self.vocabulary.end_of_text]))
+            for tokens, states in zip((heard.decoded.tokens, revised_tokens), both, strict=True)
+        ]
+        runs = list(surer_runs(self.vocabulary, *passes))
+        tokens = [token for which, run in runs for token in passes[which].tokens[run]]
+        states = torch.cat([*(both[which][run] for which, run in runs), heard.states[-1:]])
+        return _Heard(heard.decoded._replace(tokens=tokens, text=self.vocabulary.text(tokens).rstrip()), states)
 
     def _is_checked(self, sampling: Sampling) -> bool:
         return self._trained and not (sampling.max_tokens or sampling.min_tokens or sampling.ignore_eos)

@@ -1,6 +1,7 @@
 """Whisper's tokens: the special ones, and the prompts that are made of them."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from transformers.models.whisper.tokenization_whisper import LANGUAGES
@@ -13,6 +14,8 @@ from omnitriton.stages.encoder.languages import language_codes
 MULTILINGUAL_VOCABULARY = 51_865  # the English-only checkpoints have one token fewer
 TASKS = ("transcribe", "translate")
 LONGEST_PROMPT = 4000  # characters, which is more than the tokens that are kept of it
+# A space, or a letter of a script that has none: Thai, Lao, Burmese, Khmer, Japanese and Chinese.
+WORD_START = re.compile(r"\s|(?=\w)[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff\u3040-\u9fff]")
 
 
 class Vocabulary:
@@ -27,7 +30,7 @@ class Vocabulary:
         self._no_timestamps: int = self.generation["no_timestamps_token_id"]
         self.no_speech = self._no_timestamps - 1  # its name differs between checkpoints, and its place does not
         self._previous_text = self._no_timestamps - 2
-        self._context_tokens = config.max_target_positions // 2 - 1
+        self.context_tokens: int = config.max_target_positions // 2 - 1
         self.languages: dict[str, int] = {
             name.strip("<|>"): token for name, token in self.generation["lang_to_id"].items()
         }
@@ -40,7 +43,14 @@ class Vocabulary:
             return ()
         text = " " + prompt.strip()[-LONGEST_PROMPT:]
         tokens = self._text_tokens(self._tokenizer.encode(text, add_special_tokens=False).ids)
-        return (self._previous_text, *tokens[-self._context_tokens :])
+        return (self._previous_text, *tokens[-self.context_tokens :])
+
+    def continued(self, context: tuple[int, ...], tokens: list[int]) -> tuple[int, ...]:
+        """A context, followed by as much of the end of `tokens` as there is room for."""
+        kept = context[1:]
+        more = self._text_tokens(tokens)
+        more = more[max(0, len(kept) + len(more) - self.context_tokens) :]
+        return (self._previous_text, *kept, *more) if more else context
 
     def prompt(self, language: str, task: str) -> list[int]:
         if not self.languages:
@@ -49,6 +59,24 @@ class Vocabulary:
 
     def text(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(self._text_tokens(tokens))
+
+    def words(self, tokens: list[int]) -> Iterator[tuple[str, slice]]:
+        """Each with its tokens. A character may take several, and spaces at the end are left out."""
+        word = ""
+        first = 0
+        unread = 0
+        for end in range(1, len(tokens) + 1):
+            piece = self.text(tokens[unread:end])
+            if piece.endswith("\ufffd") and end < len(tokens):
+                continue
+            if word.strip() and WORD_START.match(piece):
+                yield word, slice(first, unread)
+                word = ""
+                first = unread
+            word += piece
+            unread = end
+        if word.strip():
+            yield word.rstrip(), slice(first, unread)
 
     def _text_tokens(self, tokens: Sequence[int]) -> list[int]:
         return [token for token in tokens if token < self.end_of_text]
