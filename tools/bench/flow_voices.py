@@ -13,7 +13,7 @@ import soundfile
 from omnitriton.bench.workload import Workload
 from omnitriton.client import SAMPLE_RATE, Client
 from omnitriton.protocol.lazy import lazy
-from tools.bench.serving import apart, measure, served
+from tools.bench.serving import RUNS, apart, measure, served
 
 # Every client process imports this module, for `Cloned`.
 baseline_qwen2_5_omni = lazy("tools.bench.baseline_qwen2_5_omni")
@@ -42,7 +42,7 @@ def sentences(kind: type[Workload], *streams: int) -> list[Workload]:
 def qwen2_5_omni(folder: Path) -> None:
     tiny_qwen2_5_omni.config("7B").save_pretrained(folder)
     with served(folder) as target:
-        ours = measure(target, CHATS)[0]["seconds"]
+        ours = measure(target, CHATS, RUNS)[0]["seconds"]
     theirs = apart(baseline_qwen2_5_omni.time_one, WORDS, TOKENS, FRAMES)
     print(f"transformers, one stream: {json.dumps(theirs)}")
     print(f"The server took {ours:.2f} s, which is {theirs['seconds'] / ours:.1f} times as fast.", flush=True)
@@ -53,7 +53,7 @@ def cosyvoice3(folder: Path) -> None:
         with Client(target.url) as client:
             client.add_voice("clone", _clip(), " one" * 15)
         print(f"In a stored voice, from a clip of {CLIP_SECONDS} s:")
-        measure(target, sentences(Cloned, 1, 16))
+        measure(target, sentences(Cloned, 1, 16), RUNS)
         print("With no clip:")
         measure(target, sentences(Workload, 1, 16, 64))
 

@@ -1,6 +1,7 @@
 """What the benchmark cases share: a real server with random weights, its gateway, and a table for each load."""
 
 import multiprocessing
+import statistics
 import subprocess
 import sys
 import time
@@ -18,6 +19,8 @@ from omnitriton.bench.target import Target
 from omnitriton.bench.workload import Workload
 from omnitriton.launch import repository
 from omnitriton.launch.server import free_port, run_model
+
+RUNS = 3  # of the rows whose median is published
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -53,9 +56,18 @@ def gateway(triton: Target) -> Iterator[Target]:
             process.terminate()
 
 
-def measure(target: Target, workloads: list[Workload]) -> list[dict[str, Any]]:
-    rows = [summary.summarise(workload, load.run(target, workload)) for workload in workloads]
-    Console(width=150).print(summary.table(rows))
-    if errors := [error for row in rows for error in row["errors"]]:
+def measure(target: Target, workloads: list[Workload], runs: int = 1) -> list[dict[str, Any]]:
+    """Prints every run, and gives each figure's median."""
+    each = [[summary.summarise(workload, load.run(target, workload)) for _ in range(runs)] for workload in workloads]
+    Console(width=150).print(summary.table([row for rows in each for row in rows]))
+    if errors := [error for rows in each for row in rows for error in row["errors"]]:
         raise SystemExit(errors[0])
-    return rows
+    medians = [*map(_median_row, each)]
+    if runs > 1:
+        Console(width=150).print("Medians:", summary.table(medians))
+    return medians
+
+
+def _median_row(rows: list[dict[str, Any]]) -> dict[str, Any]:
+    figures = [key for key, value in rows[0].items() if isinstance(value, float)]
+    return rows[0] | {key: statistics.median(row[key] for row in rows) for key in figures}

@@ -11,7 +11,7 @@ from omnitriton.bench.target import Target
 from omnitriton.bench.workload import Workload
 from omnitriton.client import Client
 from tools.bench import baseline_qwen3_omni, check_graphs, check_precision
-from tools.bench.serving import apart, gateway, measure, served
+from tools.bench.serving import RUNS, apart, gateway, measure, served
 from tools.checkpoints import presets
 
 TOKENS = 100
@@ -25,7 +25,7 @@ RATES = [replace(SENTENCE, rate=rate, requests=3 * rate) for rate in (10, 50, 10
 
 def omni(folder: Path) -> None:
     with served(presets.write_omni(folder)) as target:
-        measure(target, CHATS)
+        measure(target, CHATS, RUNS)
         _count_graphed(target)
 
 
@@ -51,7 +51,9 @@ def tts_restarted(folder: Path) -> None:
     with served(folder) as target:
         waits = [1e3 * (timing.first_audio or 0) for timing in load.run(target, SENTENCES[1])]
         print(f"The first request's first audio took {waits[0]:.1f} ms; the median is {np.median(waits):.1f}.")
-        measure(target, [*SENTENCES.values(), *RATES])
+        measure(target, [SENTENCES[streams] for streams in (1, 8, 64, 256)], RUNS)
+        print("An overload, 256 streams straight after it, and Poisson arrivals:")
+        measure(target, [SENTENCES[1024], SENTENCES[256], *RATES])
         with gateway(target) as over_http:
             print("Through the gateway:")
             measure(over_http, [SENTENCES[1], SENTENCES[64]])

@@ -2,6 +2,7 @@
 
 import io
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import av
@@ -9,7 +10,7 @@ import numpy as np
 
 from omnitriton.client import Client
 from tools.bench.images import Stock, Timing, prompt, write
-from tools.bench.serving import apart, served
+from tools.bench.serving import RUNS, apart, served
 
 CLIP = {"num_frames": 81, "width": 832, "height": 480, "num_inference_steps": 50, "guidance_scale": 5.0}
 BRIEF = CLIP | {"num_frames": 9, "num_inference_steps": 4}  # whose frames are compared. It also warms diffusers up
@@ -19,26 +20,39 @@ FURTHEST = {"none": 0.1, "fp8": 0.2}  # from diffusers' frames on average, as a 
 def stock(folder: Path) -> Timing:
     """Its time ends with the frames, and the server's with an MP4."""
     stock = Stock(folder, CLIP)
-    times = []
-
-    def note(*arguments: object) -> object:
-        times.append(time.monotonic() - started)
-        return arguments[-1]
-
     brief = stock.pipeline(prompt(0), generator=stock.generator.manual_seed(0), **BRIEF).frames[0]
     stock.pipeline(prompt(1), **CLIP | {"num_inference_steps": 1}, output_type="latent")
-    started = time.monotonic()
-    stock.pipeline(prompt(1), callback_on_step_end=note, **CLIP)
-    return Timing(time.monotonic() - started, times[0], times[-1], (brief * 255).round())
+
+    def film(number: int) -> list[float]:
+        def note(*arguments: object) -> object:
+            times.append(time.monotonic() - started)
+            return arguments[-1]
+
+        times: list[float] = []
+        started = time.monotonic()
+        stock.pipeline(prompt(number), callback_on_step_end=note, **CLIP)
+        return [*times, time.monotonic() - started]
+
+    return _median_run(film, (brief * 255).round())
 
 
 def ours(folder: Path, precision: str) -> Timing:
+    def film(number: int) -> list[float]:
+        started = time.monotonic()
+        return [time.monotonic() - started for _ in client.film(prompt(number), **CLIP)]
+
     with served(folder, dit_quantization=precision) as target, Client(target.url) as client:
         brief = client.film(prompt(0), seed=0, lossless=True, **BRIEF).result().video
-        started = time.monotonic()
-        times = [time.monotonic() - started for _ in client.film(prompt(1), **CLIP)]
-    with av.open(io.BytesIO(brief)) as container:
-        frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        with av.open(io.BytesIO(brief)) as container:
+            frames = np.stack([frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+        return _median_run(film, frames)
+
+
+def _median_run(film: Callable[[int], list[float]], frames: np.ndarray) -> Timing:
+    """`film` gives the time at each step's end, and then at its own."""
+    runs = [film(number) for number in range(1, 1 + RUNS)]
+    print("Runs of", ", ".join(f"{times[-1]:.2f} s" for times in runs), flush=True)
+    times = sorted(runs, key=lambda times: times[-1])[RUNS // 2]
     return Timing(times[-1], times[0], times[-2], frames)
 
 
