@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from omnitriton.loading.tokenizer import stand_in_tokenizer
 from omnitriton.text.chat_template import ChatTemplate
 from omnitriton.text.detokenizer import Detokenizer
-from omnitriton.text.segmenter import ClauseSegmenter, PassageSegmenter, weight
+from omnitriton.text.segmenter import ClauseSegmenter, GrowingSegmenter, PassageSegmenter, weight
 from tests.support.chains import chat
 
 TOKENIZER = stand_in_tokenizer(300, {"<|im_start|>": 298, "<|im_end|>": 299})
@@ -57,8 +57,8 @@ def test_special_tokens_in_a_users_text_stay_text():
     assert (tokens.count(298), tokens.count(299)) == (2, 1)
 
 
-def cut(*pieces):
-    clauses = ClauseSegmenter()
+def cut(*pieces, kind=ClauseSegmenter):
+    clauses = kind()
     found = []
     for piece in [*pieces, None]:
         clauses.add(piece or "")
@@ -146,3 +146,22 @@ def test_no_text_is_lost_and_the_cuts_do_not_depend_on_how_it_arrives(pieces):
     assert "".join(whole) == "".join(pieces)
     assert all(len(clause) <= ClauseSegmenter.LONGEST + 1 for clause in whole)
     assert cut(*pieces) == whole
+
+
+@settings(deadline=None, derandomize=True, database=None)
+@given(PIECES)
+def test_a_slow_texts_pieces_grow_by_steps_however_it_arrives(pieces):
+    whole = cut("".join(pieces), kind=GrowingSegmenter)
+    assert "".join(whole) == "".join(pieces)
+    assert all(len(whole[at]) <= 2 * max(len("".join(whole[:at])), 24) for at in range(1, len(whole)))
+    assert cut(*"".join(pieces), kind=GrowingSegmenter) == whole
+
+
+def test_a_slow_text_joins_a_brief_opening_and_cuts_a_long_clause_between_phrases():
+    pieces = [
+        "Sure! Here is a story, Ada.",
+        " The keeper of the old light rowed across the bay",
+        " in a storm that had already sunk two boats.",
+        " Then, tired, she slept.",
+    ]
+    assert cut("".join(pieces), kind=GrowingSegmenter) == pieces

@@ -1,6 +1,7 @@
 """Cuts text into pieces to speak, as it arrives. No cut depends on how the text was divided on its way here."""
 
 import re
+from collections.abc import Iterator
 
 CLOSERS = r"[\"')\]\u201d\u2019\u300d*_]*"
 WIDE_STOPS = "\u3002\uff01\uff1f"
@@ -10,6 +11,8 @@ LINE_END = r"\n(?=\r?\n|[-*#]|\d+\.\s)"  # a paragraph's or a list item's; a boo
 SENTENCE_END = re.compile(rf"[.!?\u2026\u0964]{CLOSERS}(?=\s)|[{WIDE_STOPS}]|{LINE_END}")
 CLAUSE_END = re.compile(rf"[,;:]{CLOSERS}(?=\s)|[{WIDE_COMMAS}\u2014]")
 ANY_END = re.compile(f"{SENTENCE_END.pattern}|{CLAUSE_END.pattern}")
+PHRASE_END = re.compile(r"\S(?=\s(?:and|but|or|that|which|who|when|where|while|because|with|in|on|at|for|from|to)\s)")
+SPACE = re.compile(r"\s")
 ABBREVIATIONS = (
     "Mr|Mrs|Ms|Dr|Prof|Rev|Capt|Gen|Lt|Sgt|Col|Maj|Adm|Gov|Sen|Rep|Pres|Hon|Fr|St|Mt|Ft|Jr|Sr|Ph\\.D|"
     "Ave|Blvd|Rd|Ln|Hwy|Apt|Ste|Inc|Ltd|Corp|Co|Bros|Dept|[Ff]ig|[Vv]ol|[Cc]h|Eq|[Ee]xt|[Tt]el|[Ee]st|[Aa]pprox|"
@@ -69,13 +72,38 @@ class ClauseSegmenter(Segmenter):
         return self._take(self._end_of(self._text[self._at : self._at + self.LONGEST + 1])) or None
 
     def _end_of(self, window: str) -> int:
-        for match in (SENTENCE_END if self._given > self.OPENING else ANY_END).finditer(window):
+        for match in self._ends(window):
             if not NOT_AN_END.search(window[: match.end()]):
                 return match.end()
         if len(window) <= self.LONGEST:
             return len(window) if self.closed else 0
-        breaks = [*CLAUSE_END.finditer(window)] or [*re.finditer(r"\s", window)]
+        breaks = [*CLAUSE_END.finditer(window)] or [*SPACE.finditer(window)]
         return breaks[-1].end() if breaks else self.LONGEST
+
+    def _ends(self, window: str) -> Iterator[re.Match[str]]:
+        return (SENTENCE_END if self._given > self.OPENING else ANY_END).finditer(window)
+
+
+class GrowingSegmenter(ClauseSegmenter):
+    """For text that comes only a few times as fast as it is said, as a CPU's reply does. A piece is short enough to be
+    written while those before it play, and the first is long enough to leave time for that.
+    """
+
+    SHORTEST_FIRST = 24  # characters
+    GROWTH = 2  # the longest piece, as a multiple of all before it
+
+    def _end_of(self, window: str) -> int:
+        longest = self.GROWTH * max(self._given, self.SHORTEST_FIRST)
+        if not self._given or longest >= self.LONGEST:
+            return super()._end_of(window)
+        end = super()._end_of(window[: longest + 1])
+        if (end or len(window)) <= longest:
+            return end
+        breaks = (list(pattern.finditer(window, longest // 3, longest)) for pattern in (CLAUSE_END, PHRASE_END, SPACE))
+        return next((found[-1].end() for found in breaks if found), longest)
+
+    def _ends(self, window: str) -> Iterator[re.Match[str]]:
+        return (match for match in super()._ends(window) if self._given + match.end() >= self.SHORTEST_FIRST)
 
 
 class PassageSegmenter(Segmenter):

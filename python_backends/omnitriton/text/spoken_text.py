@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from omnitriton.text.front_end import FrontEnd
 from omnitriton.text.pauses import Pause
-from omnitriton.text.segmenter import ClauseSegmenter, PassageSegmenter, Segmenter
+from omnitriton.text.segmenter import ClauseSegmenter, GrowingSegmenter, PassageSegmenter, Segmenter
 
 PAST_A_PASSAGE = 64  # characters: more than the word that ends one
 
@@ -33,8 +33,8 @@ class SpokenText:
         self._progress = 0.0
 
     @classmethod
-    def clauses(cls, front_end: FrontEnd) -> "SpokenText":
-        segmenter = ClauseSegmenter()
+    def clauses(cls, front_end: FrontEnd, slow: bool = False) -> "SpokenText":
+        segmenter = GrowingSegmenter() if slow else ClauseSegmenter()
         return cls(front_end, segmenter, partial(_clause, segmenter))
 
     @classmethod
