@@ -47,6 +47,40 @@ def test_a_long_prompt_rests_between_chunks_only_while_a_sequence_is_decoding():
     assert step(scheduler) == [(long, 48, 112)]
 
 
+def test_background_sequences_take_turns_beside_another_and_all_run_without_one():
+    scheduler = Scheduler(40, 9, StepBudget(64, 64, 64, background=2), reuse=False)
+    crowd = [Sequence([(0,)] * 3, background=True) for _ in range(6)]
+    light = sequence(3)
+
+    def stepped():
+        ran = [each for each, _, _ in step(scheduler)]
+        for each in ran:
+            each.rows.append((1,))
+        return ran
+
+    for each in crowd:
+        scheduler.add(each)
+    assert stepped() == stepped() == crowd
+    scheduler.add(late := Sequence([(0,)] * 3, background=True)), scheduler.add(light)
+    steps = [stepped() for _ in range(3)]
+    assert all(light in ran and len(ran) == 3 for ran in steps)
+    assert {each for ran in steps for each in ran} == {light, *crowd}
+    assert late in stepped()
+    scheduler.remove(light)
+    assert stepped() == [*crowd, late]
+
+
+def test_a_background_sequence_gives_up_its_place_in_the_queue_but_not_for_ever():
+    scheduler = Scheduler(8, 1, StepBudget.fixed(32), reuse=False)
+    scheduler.add(patient := Sequence([(0,)] * 3, background=True))
+    for _ in range(OVERTAKES):
+        scheduler.add(light := sequence(3))
+        assert step(scheduler) == [(light, 0, 3)]
+        scheduler.remove(light)
+    scheduler.add(sequence(3))
+    assert step(scheduler) == [(patient, 0, 3)]
+
+
 def test_a_repeated_prompt_computes_only_its_last_page():
     scheduler = Scheduler(8, 4, StepBudget.fixed(100), reuse=True)
     first = sequence(48)

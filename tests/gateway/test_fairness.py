@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -37,6 +38,31 @@ def test_a_client_over_its_streams_waits_then_is_refused_and_another_goes_ahead(
         assert waiting.result().is_success
         wait_for(lambda: not clients)
     omni.wait_until_idle()
+
+
+def test_a_short_speech_ends_while_another_clients_many_are_still_far_from_done(cascade_api, cascade):
+    text = "The road goes on and on, down from the door where it began. " * 8
+
+    def heavy(_):
+        with cascade_api.http.stream("POST", ROUTE, json={"input": text, "response_format": "pcm"}) as response:
+            for chunk in response.iter_raw():
+                heard.append(len(chunk))
+                if done.is_set():
+                    return
+
+    heard = []
+    done = threading.Event()
+    light = {"input": "Your table by the window is ready, and the others have come.", "response_format": "pcm"}
+    other = httpx.Client(transport=httpx.HTTPTransport(local_address="127.0.0.2"), timeout=120)
+    with ThreadPoolExecutor(32) as pool, other:
+        pool.map(heavy, range(32))
+        wait_for(lambda: cascade.client.status()["stages"]["code2wav"]["streams"] == 32)
+        before = sum(heard)
+        own = len(other.post(cascade_api.url + ROUTE, json=light).content)
+        meanwhile = sum(heard) - before
+        done.set()
+    assert meanwhile < 5 * own  # with equal turns, the others would have had about 15 times as much
+    cascade.wait_until_idle()
 
 
 def test_text_that_comes_by_the_letter_reaches_triton_in_a_few_pieces_and_sounds_the_same(cascade_api, monkeypatch):

@@ -1,5 +1,6 @@
 """The engine of an autoregressive stage. A step is extend, plan, launch, receive, record."""
 
+import math
 import time
 from collections.abc import Iterable
 from operator import add
@@ -17,6 +18,7 @@ from omnitriton.loading.memory import FEWEST_POSITIONS, IDLE_STEP_TOKENS, STEP_T
 from omnitriton.protocol.settings import Settings
 
 CPU_REST = 4  # decoding steps that take about as long on a CPU as a long prompt's chunk. Smaller chunks waste time
+CPU_BACKGROUND = 7  # a CPU's step of up to eight tokens takes little longer than one of a single token
 
 
 def step_budget(settings: Settings, model: Model, elastic: bool) -> StepBudget:
@@ -33,7 +35,8 @@ def step_budget(settings: Settings, model: Model, elastic: bool) -> StepBudget:
     usual = min(max(usual, 2 * settings.sequences), largest)  # decoding must leave room for prompts
     long = max(1, usual // 2) if elastic else usual
     rest = CPU_REST if elastic and not model.device.is_cuda else 0
-    return StepBudget(usual, long, largest, max(model.decoder.attention_parity, FEWEST_POSITIONS), rest)
+    background = math.inf if model.device.is_cuda else CPU_BACKGROUND
+    return StepBudget(usual, long, largest, max(model.decoder.attention_parity, FEWEST_POSITIONS), rest, background)
 
 
 class Engine:

@@ -6,6 +6,7 @@ import math
 import time
 from array import array
 from bisect import insort
+from collections import deque
 from collections.abc import Callable
 from enum import Enum, auto
 from itertools import count, islice
@@ -34,6 +35,7 @@ class StepBudget(NamedTuple):
     idle: int  # while none is decoding
     doubling: float = math.inf  # the position at which a token costs twice as much
     rest: int = 0  # decoding steps with no long prompt, after each step with one
+    background: float = math.inf  # tokens of background sequences, in a step that others are waiting on
 
     @classmethod
     def fixed(cls, tokens: int) -> "StepBudget":
@@ -56,11 +58,11 @@ class _Prefill(NamedTuple):
     work: float  # that is left, in the budget's unit
 
     @property
-    def rank(self) -> tuple[bool, float]:
+    def rank(self) -> tuple[bool, bool, float]:
         """One that is under way gives way only to one of half its work, so that a shared prefix is computed once."""
         if self.sequence.slot is None:
-            return not self.sequence.urgent, self.work
-        return True, self.work / 2
+            return not self.sequence.urgent, self.sequence.background, self.work
+        return True, self.sequence.background, self.work / 2
 
 
 class Scheduler:
@@ -90,13 +92,18 @@ class Scheduler:
         self._lookahead = lookahead
         self._on_admit = on_admit
         self._arrivals = count()
+        self._background_turns = count(1)
         self._passed_over = 0  # steps since the oldest prompt was last worked on
         self._resting = 0  # decoding steps until long prompts may join again
 
     def add(self, sequence: Sequence, urgent: bool = False) -> None:
         sequence.urgent = urgent
         sequence.arrival = next(self._arrivals)
-        self.waiting.insert(0 if urgent else len(self.waiting), sequence)
+        place = 0 if urgent else len(self.waiting)
+        while place and not sequence.background and _gives_way(self.waiting[place - 1]):
+            place -= 1
+            self.waiting[place].overtaken += 1
+        self.waiting.insert(place, sequence)
 
     def remove(self, sequence: Sequence) -> None:
         if sequence.slot is None:
@@ -125,9 +132,22 @@ class Scheduler:
                 spans.append(Span(sequence, sequence.computed, rows))
         if self.preemptions == preemptions:
             prefills += self._admissible(only_urgent=crowded and bool(spans or prefills))
+        if self._budget.background < math.inf and _has_foreground(spans, prefills):
+            spans, prefills = self._with_little_background(spans, prefills)
         chunks = self._divide(prefills, len(spans), slack) if prefills else []
         self._resting = max(self._resting - 1, 0)
         return spans + chunks
+
+    def _with_little_background(self, spans: list[Span], prefills: list[_Prefill]) -> tuple[list[Span], list[_Prefill]]:
+        """Background sequences take turns at decoding, and now and then one of their prompts goes on."""
+        turn = next(self._background_turns)
+        room = int(self._budget.background)
+        decoding = deque(span for span in spans if span.sequence.background)
+        decoding.rotate(-turn * room)
+        kept = [span for span in spans if not span.sequence.background] + [*islice(decoding, room)]
+        waiting = [each for each in prefills if each.sequence.background]
+        starting = [] if turn % (PATIENCE + 1) else waiting[:1]
+        return kept, [each for each in prefills if not each.sequence.background] + starting
 
     def _evict_idle(self) -> None:
         """Makes room for the next sequence that could run. An evicted one is computed again when its input comes."""
@@ -250,6 +270,14 @@ class Scheduler:
         sequence.slot = None
         sequence.computed = 0
         sequence.pages = array("i")
+
+
+def _has_foreground(spans: list[Span], prefills: list[_Prefill]) -> bool:
+    return not (all(span.sequence.background for span in spans) and all(each.sequence.background for each in prefills))
+
+
+def _gives_way(waiting: Sequence) -> bool:
+    return waiting.background and not waiting.urgent and waiting.overtaken < OVERTAKES
 
 
 def _digest(sequence: Sequence, index: int) -> bytes:

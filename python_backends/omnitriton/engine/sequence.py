@@ -19,6 +19,7 @@ class Sequence:
     computed: int = 0  # rows whose keys and values are in the cache
     answered: int = 0  # len(rows) at the latest sample
     urgent: bool = False  # someone is already listening to it, or it has run before
+    background: bool = False  # it lets others start first, and on a CPU keeps their steps short
     arrival: int = 0
     overtaken: int = 0  # later sequences that started while it waited
     stalled_at: float | None = None  # since when it has lacked the input for its next row, as live speech may

@@ -1,6 +1,7 @@
-"""Bounds the streams that one client has in Triton at once. Its others wait here, where they delay nobody else."""
+"""Counts each client's streams. Past a few they run in the background, and past the limit they wait here."""
 
 import asyncio
+import sys
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from contextvars import ContextVar
@@ -8,7 +9,8 @@ from dataclasses import dataclass
 
 from omnitriton.gateway.errors import ApiError
 
-MOST_WAITING = 1024  # for each client
+FOREGROUND = 2  # streams for each client
+MOST_WAITING = 1024
 
 CLIENT = ContextVar("client", default="")  # the address that the request came from
 
@@ -17,20 +19,19 @@ CLIENT = ContextVar("client", default="")  # the address that the request came f
 class _Client:
     slots: asyncio.Semaphore
     streams: int = 0  # running or waiting
+    running: int = 0
 
 
 class ClientSlots:
     """The gateway's event loop runs it. It forgets a client with its last stream."""
 
     def __init__(self, limit: int | None) -> None:
-        self._limit = limit
+        self._limit = limit or sys.maxsize
         self._clients: dict[str, _Client] = {}
 
     @asynccontextmanager
-    async def hold(self) -> AsyncIterator[None]:
-        if not self._limit:
-            yield
-            return
+    async def hold(self) -> AsyncIterator[bool]:
+        """Gives whether the stream belongs in the background."""
         address = CLIENT.get()
         client = self._clients.setdefault(address, _Client(asyncio.Semaphore(self._limit)))
         if client.streams >= self._limit + MOST_WAITING:
@@ -38,7 +39,11 @@ class ClientSlots:
         client.streams += 1
         try:
             async with client.slots:
-                yield
+                client.running += 1
+                try:
+                    yield client.running > FOREGROUND
+                finally:
+                    client.running -= 1
         finally:
             client.streams -= 1
             if not client.streams:

@@ -13,6 +13,7 @@ from omnitriton.gateway.load_balancer import LoadBalancer
 from omnitriton.gateway.metrics import Metrics
 from omnitriton.protocol.timing import Timing
 from omnitriton.sdk import SAMPLE_RATE, AsyncClient, AsyncStream, Chunk, OmnitritonError
+from omnitriton.sdk.wire import IN_BACKGROUND
 
 OPENAI_MODEL = re.compile(r"(gpt|chatgpt|tts|whisper|dall-e|sora|o\d)(-.*)?")
 LOGPROB_BYTES = 100  # about what one token's entry takes as JSON
@@ -67,11 +68,13 @@ class TritonClient:
         held = AsyncExitStack()
         self.streams += 1
         try:
-            await held.enter_async_context(self._slots.hold())
+            background = await held.enter_async_context(self._slots.hold())
             ranked = self.balancer.ranked()
             for server in ranked:
                 with self.balancer.using(server):
+                    IN_BACKGROUND.set(background)
                     call = start(server.client)
+                    IN_BACKGROUND.set(False)
                     try:
                         with server.unless_frozen(call.cancel):
                             async for chunk in call:

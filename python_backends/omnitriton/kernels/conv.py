@@ -86,7 +86,7 @@ def _residual_unit(
     X, W, BIAS, SNAKE, MIX, MIX_BIAS, MIX_SNAKE, STATE, FRAMES, RESIDUAL, Y, M, rate, dilation, skip, C: tl.constexpr,
     TAPS: tl.constexpr, FAST: tl.constexpr, BM: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
-    """`_conv` twice, the second of one tap. A program has all channels, as two thirds and one, which are powers of 2."""
+    """`_conv` twice, the second of one tap. A program has all channels, as two thirds and one: both powers of 2."""
     begin(PDL)
     THIRD: tl.constexpr = C // 3
     rows = tl.program_id(0) * BM + tl.arange(0, BM)

@@ -38,7 +38,9 @@ def compile_cubin(source: Path, architecture: str, constants: Mapping[str, objec
 
 def shares_processors(device: torch.device) -> bool:
     """With other processes, under MPS."""
-    return bool(_result(driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device.index)))
+    return bool(
+        _result(driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device.index))
+    )
 
 
 class Kernel:

@@ -115,6 +115,7 @@ class Speech(Open, frozen=True):
     ref_audio: bytes | None = None
     ref_text: str | None = None
     speaker_embedding: str | None = None
+    slow: bool = False  # a CPU is writing its text
 
 
 class Prompt(Open, frozen=True):
@@ -299,6 +300,7 @@ class Message(Struct, frozen=True, array_like=True):
     payload: bytes
     more: bool = False
     trace: TraceContext | None = None  # with an opening, if the request is traced: its front's span
+    background: bool = False  # with an opening: see `Port.background`
 
 
 class Capabilities(Struct, frozen=True):

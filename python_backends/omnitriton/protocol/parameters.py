@@ -19,6 +19,7 @@ Penalty = Annotated[float, Meta(ge=-2, le=2)]
 LogitBias = Annotated[
     dict[Annotated[int, Meta(ge=0, le=LARGEST)], Annotated[float, Meta(ge=-100, le=100)]], Meta(max_length=1024)
 ]
+BACKGROUND = "background"  # a parameter of Triton's request, with which it lets other requests go first
 MOST_LOGPROBS = 20
 LARGEST_SCHEMA = 100_000  # bytes of compact JSON
 

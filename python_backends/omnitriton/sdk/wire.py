@@ -16,6 +16,7 @@ import numpy as np
 from tritonclient.grpc import service_pb2
 from tritonclient.utils import deserialize_bytes_tensor, triton_to_np_dtype
 
+from omnitriton.protocol.parameters import BACKGROUND
 from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.transcripts import Segment
 from omnitriton.sdk.results import Chunk, OmnitritonError, Unreachable
@@ -37,6 +38,7 @@ Files = File | Sequence[File]
 
 REQUEST_ID = ContextVar("request_id", default="")  # the gateway sets it for all that one of its requests sends
 TRACE: ContextVar[TraceContext | None] = ContextVar("trace", default=None)  # likewise
+IN_BACKGROUND = ContextVar("in_background", default=False)  # and this for one stream
 
 
 def read(file: File | None) -> bytes | None:
@@ -61,6 +63,8 @@ def request(model: str, inputs: Mapping[str, Any]) -> Any:
     message = service_pb2.ModelInferRequest(model_name=model, id=REQUEST_ID.get())
     for name, value in (TRACE.get() or {}).items():
         message.parameters[name].string_param = value
+    if IN_BACKGROUND.get():
+        message.parameters[BACKGROUND].bool_param = True
     message.raw_input_contents.extend(b"".join(pieces) for pieces in _declare(message, inputs))
     return message
 

@@ -45,6 +45,7 @@ class AutoregressiveJob(Job):
 
     def start(self, generation: Generation, urgent: bool = False) -> None:
         """In a constructor, call this last: a job that fails to be made is never released."""
+        generation.background = self.port.background
         self.generation = generation
         self._jobs[generation] = self
         self.engine.add(generation, urgent)

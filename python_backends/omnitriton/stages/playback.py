@@ -8,6 +8,7 @@ LARGEST_CHUNK = 24  # frames
 HOLD = 0.35  # of the listener's lead, for which a talker may keep frames back; the rest is for delays
 STALL = 0.65  # seconds that a talker with no text should expect to go without
 PACED_FIRST_CHUNK = 3  # frames that are enough when the thinker minds the listener's lead
+HANDICAP = 2.0  # seconds of lead that others may build up before a background stream is served
 BUSIEST = 0.6  # of a frame's length: the longest that a talker's steps may take for it to admit more streams
 
 
@@ -33,7 +34,8 @@ class Pace:
 class Playback:
     """One stream's player, on the engine thread. It starts with the first chunk, and never pauses."""
 
-    def __init__(self, speed: float = 1.0) -> None:
+    def __init__(self, speed: float = 1.0, background: bool = False) -> None:
+        self._handicap = HANDICAP * background
         self._speed = speed
         self._runs_dry: float | None = None
         self._added = 0.0
@@ -54,7 +56,7 @@ class Playback:
         """The least is served first. Of those that have nothing to play, that is the one that has had least, since in
         an overload the late ones would otherwise keep a new stream waiting until they end.
         """
-        return max(self.lead, 0.0), self._seconds
+        return max(self.lead, 0.0) + self._handicap, self._seconds
 
     def add(self, seconds: float) -> None:
         """Of speech at its natural speed."""

@@ -26,9 +26,11 @@ class Port:
         schedule: Callable[[Task], None],
         release: Task,
         stream: str = "",
+        background: bool = False,
     ) -> None:
         """`schedule` queues a task for the engine thread."""
         self.stream = stream
+        self.background = background  # its client has many other streams, so those of other clients go first
         self.closed = False
         self._stage = stage
         self._send = send

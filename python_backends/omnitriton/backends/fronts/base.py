@@ -49,6 +49,7 @@ class Caller(NamedTuple):
     stream: str  # its name in every stage and log: the client's request id, which need not be unique, and our own
     timing: Timing
     span: Span = NO_SPAN
+    background: bool = False
 
     @classmethod
     def of(cls, request: Any) -> "Caller":
@@ -126,7 +127,7 @@ class Front:
 
     def receive(self, request: Any, caller: Caller, inputs: parsing.Inputs) -> bool:
         """False if it has been refused already."""
-        caller = self._traced(caller, inputs)
+        caller = self._described(caller, inputs)
         try:
             inputs.check_size()
             route = self.route(inputs)
@@ -147,7 +148,9 @@ class Front:
             chain_client.stop()
         self._tracer.close()
 
-    def _traced(self, caller: Caller, inputs: parsing.Inputs) -> Caller:
+    def _described(self, caller: Caller, inputs: parsing.Inputs) -> Caller:
+        """With what its request's parameters say of it."""
+        caller = caller._replace(background=inputs.is_background())
         if not self._tracer.enabled:
             return caller
         return caller._replace(span=self._tracer.start(self._model, inputs.trace_context(), "SERVER"))
@@ -195,7 +198,8 @@ class Front:
             caller.sender, chain_client, self._outputs, caller.timing, caller.span, route.files
         )
         self._waiting.add(caller.stream)
-        chain_client.open(caller.stream, route.opening, caller.span.context if caller.span.sampled else None)
+        trace = caller.span.context if caller.span.sampled else None
+        chain_client.open(caller.stream, route.opening, trace, caller.background)
 
     def _refuse_if_busy(self, caller: Caller) -> bool:
         if busy := self._why_busy():

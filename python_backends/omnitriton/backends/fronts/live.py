@@ -43,7 +43,7 @@ class LiveFront(SpeakingFront):
         return True
 
     def _start(self, key: int | str, caller: Caller, inputs: parsing.Inputs) -> None:
-        caller = self._traced(caller, inputs)
+        caller = self._described(caller, inputs)
         self._fail(key, RequestError("sequence_id", "another request started a sequence with the same id"))
         try:
             inputs.check_size()

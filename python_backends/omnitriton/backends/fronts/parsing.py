@@ -21,7 +21,13 @@ from omnitriton.protocol.messages import (
     Transcription,
     Turn,
 )
-from omnitriton.protocol.parameters import DiffusionParameters, Parameters, Sampling, TranscriptionParameters
+from omnitriton.protocol.parameters import (
+    BACKGROUND,
+    DiffusionParameters,
+    Parameters,
+    Sampling,
+    TranscriptionParameters,
+)
 from omnitriton.protocol.settings import Settings
 from omnitriton.protocol.spans import TRACE_HEADERS, TraceContext, trace_context
 
@@ -83,9 +89,15 @@ class Inputs:
         return [attach(kind, value, f"{name}[{at}]" if len(values) > 1 else name) for at, value in enumerate(values)]
 
     def trace_context(self) -> TraceContext:
-        """Parameters that cannot be read are refused later, with the rest of the request."""
+        return trace_context(self._readable_parameters())
+
+    def is_background(self) -> bool:
+        return self._readable_parameters().get(BACKGROUND) is True
+
+    def _readable_parameters(self) -> dict[str, Any]:
+        """Those that cannot be read are refused later, with the rest of the request."""
         try:
-            return trace_context(parse_json("parameters", self._request_parameters or "{}", dict[str, Any]))
+            return parse_json("parameters", self._request_parameters or "{}", dict[str, Any])
         except RequestError:
             return {}
 
@@ -121,7 +133,7 @@ def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
 
 
 def _is_tritons(key: str) -> bool:
-    return key in ("stream", "binary_data_output", *TRACE_HEADERS) or key.startswith("triton_")
+    return key in ("stream", "binary_data_output", BACKGROUND, *TRACE_HEADERS) or key.startswith("triton_")
 
 
 def _check(parameters: Parameters) -> None:

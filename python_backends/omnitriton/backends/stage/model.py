@@ -7,6 +7,7 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -54,7 +55,8 @@ class Stage:
         gc.collect()
         gc.freeze()  # a full collection over torch's and transformers' objects would stall every stream
         self._outboxes = Outboxes(lambda owner, lost: self._loop.abandon(owner, lost))
-        role = f"{os.readlink('/proc/self/ns/pid')} {os.getppid()} {args['model_name']}"  # this model, in this Triton
+        namespace = Path("/proc/self/ns/pid").readlink()
+        role = f"{namespace} {os.getppid()} {args['model_name']}"  # this model, in this Triton
         self._loop: StageLoop = StageLoop(self._name, self._worker, self._outboxes.put, self._tracer, role)
         self._loop.mailbox.close_predecessors()
         self._threads = [self._watched("engine", self._loop.run), self._watched("outbox", self._outboxes.run)]

@@ -126,9 +126,10 @@ class StageLoop:
                 self._send(owner, message.stream, FRONT, Failed(f"the {self._stage} got a malformed message: {error}"))
             else:
                 if body is not None:
-                    self._dispatch(owner, message.stream, body, message.trace)
+                    self._dispatch(owner, message, body)
 
-    def _dispatch(self, owner: str, key: str, body: Body, trace: TraceContext | None) -> None:
+    def _dispatch(self, owner: str, message: Message, body: Body) -> None:
+        key = message.stream
         stream = self.streams.get(key)
         if stream and stream.owner != owner:
             return
@@ -137,19 +138,19 @@ class StageLoop:
             self._send(owner, key, neighbours(self._stage)[1], body)
         elif isinstance(body, Open):
             if not stream:
-                self._open(owner, key, body, trace)
+                self._open(owner, key, body, message.trace, message.background)
         elif stream and not stream.port.closed:
             with stream.port.guard():
                 stream.job.feed(body)
 
-    def _open(self, owner: str, key: str, opening: Open, trace: TraceContext | None) -> None:
+    def _open(self, owner: str, key: str, opening: Open, trace: TraceContext | None, background: bool) -> None:
         logger.info("request %s opened", key)
         self._used = True
         span = StreamSpan(self._tracer, self._stage, trace) if trace else None
         addresses = self._routes.get(owner, NO_ROUTE).addresses
         shortcut = Shortcut(self.mailbox, owner, addresses, (neighbours(self._stage)[1], FRONT))
-        send = partial(self._send, owner, key, span=span, shortcut=shortcut)
-        port = Port(self._stage, send, self.mailbox.put, partial(self._release, key), key)
+        send = partial(self._send, owner, key, span=span, shortcut=shortcut, background=background)
+        port = Port(self._stage, send, self.mailbox.put, partial(self._release, key), key, background)
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening), span)
 
@@ -182,10 +183,11 @@ class StageLoop:
         body: Body,
         span: StreamSpan | None = None,
         shortcut: Shortcut | None = None,
+        background: bool = False,
     ) -> None:
         trace = span.parent if span and isinstance(body, Open) else None
         if span:
             span.notice(body)
-        messages = pack(self._stage, to, key, body, trace)
+        messages = pack(self._stage, to, key, body, trace, background)
         if not (shortcut and shortcut.send(body, messages)):
             self._emit(owner, messages)

@@ -48,8 +48,8 @@ class ChainClient:
         """The least is the replica to use: one that works, then the emptiest, then the longest unused."""
         return time.monotonic() - self._broken_at < COOLDOWN, len(self._streams), self._opened_at
 
-    def open(self, stream: str, opening: Open, trace: TraceContext | None) -> None:
-        messages = pack(FRONT, self.stages[0], stream, opening, trace)
+    def open(self, stream: str, opening: Open, trace: TraceContext | None, background: bool = False) -> None:
+        messages = pack(FRONT, self.stages[0], stream, opening, trace, background)
         with self._lock:
             if not self._streams:
                 self._heartbeats = dict.fromkeys(self.stages, time.monotonic())

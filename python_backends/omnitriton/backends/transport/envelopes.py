@@ -10,10 +10,12 @@ SLICE_BYTES = 1 << 18
 HEARTBEAT = 0.5  # seconds that an envelope waits at a stage before it leaves empty
 
 
-def pack(source: str, to: str, stream: str, body: Body, trace: TraceContext | None = None) -> list[Message]:
+def pack(
+    source: str, to: str, stream: str, body: Body, trace: TraceContext | None = None, background: bool = False
+) -> list[Message]:
     payload = encode(body)
     return [
-        Message(source, to, stream, payload[at : at + SLICE_BYTES], at + SLICE_BYTES < len(payload), trace)
+        Message(source, to, stream, payload[at : at + SLICE_BYTES], at + SLICE_BYTES < len(payload), trace, background)
         for at in range(0, len(payload), SLICE_BYTES)
     ]
 

@@ -71,7 +71,7 @@ class Speaker:
 
 
 class PiperTalker(Worker):
-    """A step is one clause. Streams take turns, and a new one goes first."""
+    """A step is one clause. Streams take turns, a new one goes first, and background ones last."""
 
     def __init__(self, context: StageContext[Piper]) -> None:
         family = context.family
@@ -92,9 +92,10 @@ class PiperTalker(Worker):
         return job
 
     def step(self) -> bool:
-        for _ in range(len(self.jobs)):
-            self.jobs.rotate(-1)
-            if self.jobs[-1].advance():
+        for job in sorted(self.jobs, key=lambda job: job.background):
+            if job.advance():
+                self.jobs.remove(job)
+                self.jobs.append(job)
                 return True
         return False
 
@@ -105,10 +106,11 @@ class _PiperTalkerJob(Job):
     def __init__(self, worker: PiperTalker, port: Port, speaker: Speaker, speech: Speech) -> None:
         self._worker = worker
         self._port = port
+        self.background = port.background
         self._speaker = speaker
         parameters = speech.parameters
         voice = speaker.voice
-        self._clauses = SpokenText.clauses(worker.rules.front_end(parameters.normalize, voice.locale))
+        self._clauses = SpokenText.clauses(worker.rules.front_end(parameters.normalize, voice.locale), speech.slow)
         self._script_check = ScriptCheck(voice.name, voice.language) if speech.live else None
         self._doubtful = ""  # the opening clauses, while they may be in a script that the voice cannot speak
         self._romanizes = parameters.normalize != "off"

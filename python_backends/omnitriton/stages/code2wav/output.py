@@ -22,7 +22,7 @@ class Output:
     """Owns one stream's pauses, resampler, tempo and playback clock, on the engine thread. Callers get 24 kHz."""
 
     def __init__(self, port: Port, speed: float, sample_rate: int = SAMPLE_RATE, trim_silence: bool = False) -> None:
-        self.playback = Playback(speed)
+        self.playback = Playback(speed, port.background)
         self._port = port
         self._sample_rate = sample_rate
         self._leading_silence = LeadingSilence(sample_rate) if trim_silence else None

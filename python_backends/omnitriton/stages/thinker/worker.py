@@ -215,7 +215,9 @@ class ThinkerJob(AutoregressiveJob):
 
     def _open_talker(self, generation: Generation) -> None:
         if self.engine.model.tap is None:  # a talker that was not trained with this thinker needs only the words
-            return self.port.forward(Speech("", self._prompt.parameters, live=True, voice=self._prompt.voice))
+            prompt = self._prompt
+            slow = not self.engine.model.device.is_cuda
+            return self.port.forward(Speech("", prompt.parameters, live=True, voice=prompt.voice, slow=slow))
         for run, hidden in zip(self._untapped, generation.tapped, strict=True):
             states = SharedArray.of(hidden[:, None])
             self._tapped[run.mark] = states
