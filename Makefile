@@ -43,7 +43,7 @@ test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
 
 test-slow: install .venv/qwen-tts/installed
-	$(BIN)/pytest -q -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup -m slow
 
 # What pip gives a user of Python 3.12 today, without the lock. It takes another 7 GB.
 NEWEST := .venv/newest

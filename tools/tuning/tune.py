@@ -136,7 +136,9 @@ def residual_units(frames: int, c: int, rate: int, launches: int) -> Callable[[P
     rows = frame_rows(frames)
 
     def layer(taps: int) -> Conv:
-        return Conv(random(c, taps, c), random(c).float(), random(frames, 3 * (taps - 1), c), 3, 0, random(2, c).float())
+        return Conv(
+            random(c, taps, c), random(c).float(), random(frames, 3 * (taps - 1), c), 3, 0, random(2, c).float()
+        )
 
     units = [(layer(7), layer(1)) for _ in range(launches)]
 
