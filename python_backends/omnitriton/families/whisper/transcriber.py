@@ -46,6 +46,7 @@ CPU_STEP = 128
 ACTIVATIONS = GIB // 4  # of an encoder call
 ENCODING_CALLS = 4  # in the encoder's longest turn
 DECODING_STEPS = 40  # in the decoder's longest turn
+SMALL_LAYERS = 12  # of whisper-small's encoder. Larger checkpoints are not revised, since their gain is not known
 # Whisper's own checks:
 NO_SPEECH = 0.6  # a window above this probability holds none,
 UNSURE = -1.0  # if its tokens' mean log probability is also below this
@@ -137,6 +138,7 @@ class Transcriber:
         special = [self.vocabulary.no_speech, *self.vocabulary.languages.values()]
         self._special = range(min(special), max(special) + 1)
         self._trained = not checkpoint.dummy
+        self._is_small = config.encoder_layers <= SMALL_LAYERS
         weights = open_weights(checkpoint, settings)
         slots = _slot_count(config, settings, weights.device)
         self.encoder = WhisperEncoder(weights / "model.encoder", config)
@@ -193,7 +195,8 @@ class Transcriber:
         return follows_speech and window.seconds >= SHORTEST_WINDOW and self._is_checked(options.sampling)
 
     def revises(self, options: Options) -> bool:
-        return options.conditioned is None and not options.sampling.temperature and self._is_checked(options.sampling)
+        is_wanted = options.conditioned is None and self._is_small
+        return is_wanted and not options.sampling.temperature and self._is_checked(options.sampling)
 
     def step(self) -> bool:
         """The encoder and the decoder take turns. For short recordings the turns are long, since a whole transcript
