@@ -10,8 +10,8 @@ from statistics import fmean
 import pytest
 
 # Each fixture's group. A test that needs two servers runs between them, so such servers are neighbours.
-# The three largest are one group, so that two workers never hold them at once.
-GROUPS = {"cloning": "speech", "omni": "speech", "cascade": "speech", "drawing": "images", "filming": "images"}
+# The four largest are one group, so that two workers never hold them at once.
+GROUPS = {"cloning": "speech", "omni": "speech", "cascade": "speech", "drawing": "speech", "filming": "images"}
 GROUPS |= {"cosy": "cosy", "qwen25": "qwen25"}
 LARGE_MODULES = {"test_dit_ranks": "speech"}  # their own servers are as large
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
