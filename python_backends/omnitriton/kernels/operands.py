@@ -20,6 +20,7 @@ class Linear:
     weight: Tensor  # [outputs, inputs]; for a gated epilogue, gate and up rows alternate
     bias: Tensor | None = None
     eps: float | None = None
+    packed: Any = None  # a library's own form of the weight and bias. `weight` then has only its shape
 
 
 @dataclass(frozen=True)

@@ -141,7 +141,7 @@ class Decoder:
     def _read(self, x: Tensor, normed: Tensor | None, layer: Linear, epilogue: Epilogue) -> Tensor:
         if normed is None:
             return self.device.ops.linear(x, layer, epilogue)
-        return self.device.ops.linear(normed, Linear(layer.weight, layer.bias), epilogue)
+        return self.device.ops.linear(normed, Linear(layer.weight, layer.bias, packed=layer.packed), epilogue)
 
     def final_norm(self, x: Tensor) -> Tensor:
         return self.device.ops.normalise(x, self.norm[1]) * self.norm[0]

@@ -56,7 +56,7 @@ class Weights:
     def linear(self, weight: Tensor, bias: Tensor | None = None, norm: tuple[Tensor, float] | None = None) -> Linear:
         """`norm` is the gain and epsilon of an RMS norm before the product."""
         weight = weight if norm is None else weight * norm[0]
-        return Linear(self.device.ops.matrix(weight.contiguous()), bias, norm[1] if norm else None)
+        return self.device.ops.prepared(Linear(weight.contiguous(), bias, norm[1] if norm else None))
 
     def fill(self, module: torch.nn.Module, on_disk: Callable[[str], str | None] = str) -> None:
         """Loads a transformers module. `on_disk` gives each tensor's saved name, or None if it is not needed."""

@@ -38,9 +38,13 @@ class PlainOps(FlowOps, JointOps):
         """The operations that can run a DiT block with such heads."""
         return self
 
-    def matrix(self, weight: Tensor) -> Tensor:
-        """A `Linear`'s weight, in the form that `linear` is fastest with."""
-        return weight
+    def prepared(self, layer: Linear) -> Linear:
+        """In the form that `linear` is fastest with."""
+        return layer
+
+    def with_half_weights(self) -> "PlainOps":
+        """The operations that keep a decoder's float32 matrices in 16 bits, where that is quicker."""
+        return self
 
     def tile_tokens(self, heads: Heads) -> int:
         """The most tokens of one sequence that `attention` takes in one tile."""

@@ -203,7 +203,7 @@ def speech(inputs: Inputs, live: bool = False) -> Speech:
     options = {key: inputs.text(key) for key in ("voice", "instructions", "language", "ref_text", "speaker_embedding")}
     for key, value in options.items():
         inputs.check_length(key, len(value or ""), "max_prompt_characters")
-    return Speech(text, parameters, live, ref_audio=next(iter(inputs.files("ref_audio")), None), **options)
+    return Speech(text, parameters, live, ref_audio=next(iter(inputs.files("ref_audio")), None), slow=False, **options)
 
 
 def transcription(inputs: Inputs, attach: conversation.Attach = _attach) -> Transcription:

@@ -1,6 +1,7 @@
 """The cascade's thinker stage: the chat model on our engine."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 from omnitriton.engine.model import Model
@@ -37,6 +38,8 @@ def thinker(context: StageContext) -> ThinkerWorker:
     checkpoint = context.checkpoint
     config = read_config(checkpoint)
     weights = context.open_weights()
+    if context.settings.dtype == "auto":
+        weights = weights.on(replace(weights.device, ops=weights.device.ops.with_half_weights()))
     tokenizer = chat_tokenizer(checkpoint, config)
     text = config.get_text_config()
     usual = getattr(config, "eos_token_id", None) or text.eos_token_id
