@@ -13,7 +13,7 @@ from omnitriton.kernels.packing import GATE, SCALE
 from omnitriton.layers.projection import Projection
 from omnitriton.ops.plain import PlainOps
 
-# In order of choice. On Hopper, cuDNN's takes about half the time of the next.
+# In order of choice. cuDNN's is written for Hopper, and a video's many steps repay its planning for each new length.
 ATTENTION = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
