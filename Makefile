@@ -7,6 +7,7 @@ UV := $(BIN)/uv --quiet
 INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps
 LOCK := $(UV) pip compile --python-version 3.11 --python-platform x86_64-manylinux_2_35 --no-annotate \
 	--custom-compile-command 'make lock'
+TWO_WORKERS := -n 2 --dist loadgroup --no-loadscope-reorder
 URL ?= localhost:8001
 MODELS ?= chat speech
 
@@ -40,10 +41,10 @@ demo: install
 	$(BIN)/python -m tools.demo
 
 test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS)
 
 test-slow: install .venv/qwen-tts/installed
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n 2 --dist loadgroup -m slow
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS) -m slow
 
 # What pip gives a user of Python 3.12 today, without the lock. It takes another 7 GB.
 NEWEST := .venv/newest
@@ -52,7 +53,7 @@ test-newest: install .venv/qwen-tts/installed
 	$(NEWEST)/bin/pip install --quiet --editable '.[all,dev]'
 	$(UV) pip install --python $(NEWEST)/bin/python --no-deps --target $(NEWEST)/qwen-tts \
 		--requirements requirements/qwen-tts.lock qwen-tts==0.1.1
-	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -q -n 2 --dist loadgroup tests/media tests/gateway
+	OMP_NUM_THREADS=1 $(NEWEST)/bin/pytest -q $(TWO_WORKERS) tests/media tests/gateway
 
 # The agent frameworks pin their own packages, so they are kept apart.
 .venv/agents/installed: Makefile | .venv/installed

@@ -7,7 +7,6 @@ import shutil
 import signal
 import subprocess
 import sys
-import threading
 from pathlib import Path
 
 import pytest
@@ -104,20 +103,14 @@ def test_the_tritonserver_command_is_the_real_one_and_never_shadows_the_systems(
 
 
 def assert_a_reload_fails_the_stream_that_it_cuts(server, models):
-    ended = threading.Event()
-
-    def pieces():
-        yield "Hello there, and welcome to the first of many sentences. The next "
-        ended.wait(120)
-
-    chunks = iter(server.client.speak_live(pieces(), voice="me", seed=1))
+    book = "Hello there, and welcome to one of very many sentences. " * 5000
+    chunks = iter(server.client.speak(book, voice="me", seed=1, talker={"min_tokens": 50, "max_tokens": 100_000}))
     next(chunks)
     (models / "talker/1/model.py").touch()
     with tritonclient.grpc.InferenceServerClient(server.url) as control:
         control.load_model("talker")
     with pytest.raises(OmnitritonError, match="the talker was reloaded"):
         list(chunks)
-    ended.set()
     assert len(server.client.speak("hi", voice="me", talker={"max_tokens": 4}).result().audio)
 
 

@@ -1,6 +1,7 @@
 """A pytest plugin that runs the tests of each shared server together, and stops it after them, to bound memory.
 
-`make test` has two workers. Each takes a group at a time: the tests of some servers, or else the rest of one module.
+`make test` has two workers. Each takes the next group: the tests of some servers, or else the rest of one module.
+One starts on the large servers, the largest first. The other meanwhile has the modules that start no server.
 """
 
 import ctypes
@@ -11,9 +12,13 @@ import pytest
 
 # Each fixture's group. A test that needs two servers runs between them, so such servers are neighbours.
 # The four largest are one group, so that two workers never hold them at once.
-GROUPS = {"cloning": "speech", "omni": "speech", "cascade": "speech", "drawing": "speech", "filming": "images"}
-GROUPS |= {"cosy": "cosy", "qwen25": "qwen25"}
-LARGE_MODULES = {"test_dit_ranks": "speech"}  # their own servers are as large
+GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
+GROUPS |= {"filming": "filming", "cosy": "cosy", "qwen25": "qwen25"}
+LARGE_MODULES = {"distributed.test_dit_ranks"}  # their own servers are as large
+SERVING_MODULES = {
+    *("launch.test_serve", "launch.test_launch", "launch.test_released_repository", "client.test_offline"),
+    *("families.test_hunyuan_image", "families.test_plugin", "families.test_remote_llm", "gateway.test_faults"),
+}
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
 
 running = {}
@@ -25,13 +30,22 @@ def servers_of(item):
     return [name for name in GROUPS if name in names]
 
 
+def group_of(item):
+    module = f"{item.path.parent.name}.{item.path.stem}"
+    return next(map(GROUPS.get, servers_of(item)), "large" if module in LARGE_MODULES else module)
+
+
+def place_of(item):
+    group = group_of(item)
+    starts_a_server = group in {*GROUPS.values(), *SERVING_MODULES}
+    return group != "large", starts_a_server, fmean([*map([*GROUPS].index, servers_of(item))] or [-1])
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    items.sort(key=lambda item: fmean([*map([*GROUPS].index, servers_of(item))] or [len(GROUPS)]))
+    items.sort(key=place_of)
     for item in items:
-        groups = [GROUPS[name] for name in servers_of(item)]
-        groups += filter(None, [LARGE_MODULES.get(item.path.stem)])
-        item.add_marker(pytest.mark.xdist_group(groups[0] if groups else f"{item.path.parent.name}.{item.path.stem}"))
+        item.add_marker(pytest.mark.xdist_group(group_of(item)))
 
 
 @pytest.hookimpl(wrapper=True)
