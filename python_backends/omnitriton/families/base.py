@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
+from omnitriton.loading.adapter import WEIGHTS, Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory import MemoryNeed
 from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
@@ -48,6 +49,8 @@ class Family:
     split_stages: ClassVar[tuple[str, ...]] = ()  # that --tensor-parallel-size splits, if not only the first
     presets: Mapping[str, Preset] = {}  # what is known of its voices, for OpenAI's names to find their like
     system_prompt = ""  # for a spoken chat that has none
+    takes_adapter: ClassVar[bool] = False
+    adapter: Adapter | None = None  # which the registry gives it
     capabilities: Capabilities
 
     @classmethod
@@ -73,6 +76,8 @@ class Family:
     def download(self) -> None:
         """Fetches whatever the stages will read, so that a launcher can show progress and fail early."""
         self.checkpoint.weight_files()
+        if self.adapter:
+            self.adapter.checkpoint.files(WEIGHTS)
 
     def check_speech(self, speech: Speech) -> None:
         for name in SPEECH_INPUTS:
@@ -93,7 +98,7 @@ class Family:
     def worker(self, stage: str, plan: MemoryPlan) -> Worker:
         if stage not in self.stages:
             return self.refusal(stage)
-        context = StageContext(self, self.settings, self.checkpoint, plan, plan.reserve(stage))
+        context = StageContext(self, self.settings, self.checkpoint, plan, plan.reserve(stage), self.adapter)
         return self.stages[stage].build(context)
 
 

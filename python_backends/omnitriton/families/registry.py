@@ -21,6 +21,7 @@ from omnitriton.families.qwen_image import QwenImage
 from omnitriton.families.remote_llm import RemoteCascade
 from omnitriton.families.smolvlm import SmolVlm
 from omnitriton.families.whisper import Whisper
+from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory_plan import MemoryPlan
 from omnitriton.protocol.errors import NO_IMAGE_MODEL, ONLY_AN_IMAGE_MODEL, SetupError
@@ -73,11 +74,24 @@ def load(settings: Settings, setting: str = "model") -> Family:
         return _around_remote_llm(settings)
     checkpoint = Checkpoint(name, settings.dummy)
     family = _recognise(checkpoint, setting)
-    if setting != "model" or not settings.speech_model:
+    if family in FAMILIES:
+        checkpoint.refuse_quantised()
+    if setting != "model":
         return family(settings, checkpoint)
+    if not settings.speech_model:
+        return _adapted(family(settings, checkpoint), settings)
     if not issubclass(family, Cascade):
         raise SetupError(f"{name} takes no second model: give a chat model first, and a speech model after it")
-    return family(settings, checkpoint, _speaker(settings, settings.speech_model))
+    speaker = _speaker(settings, settings.speech_model, settings.speech_adapter)
+    return _adapted(family(settings, checkpoint, speaker), settings)
+
+
+def _adapted(family: Family, settings: Settings) -> Family:
+    if settings.adapter and not family.takes_adapter:
+        raise SetupError(f"adapter: {settings.model} takes none; chat models, Qwen3-TTS and the Omni models do")
+    if settings.adapter:
+        family.adapter = Adapter(Checkpoint(settings.adapter, settings.dummy))
+    return family
 
 
 def _around_remote_llm(settings: Settings) -> Family:
@@ -85,12 +99,15 @@ def _around_remote_llm(settings: Settings) -> Family:
     named = [name for name in (settings.model, settings.speech_model) if name and name != Settings().model]
     if len(named) > 1:
         raise SetupError(f"llm_url takes the place of {settings.model}: name only a speech model")
-    return RemoteCascade(settings, _speaker(settings, named[0]) if named else None)
+    if settings.adapter and settings.model not in named:
+        raise SetupError("adapter: the LLM at llm_url cannot take one here")
+    adapter = settings.adapter or settings.speech_adapter
+    return RemoteCascade(settings, _speaker(settings, named[0], adapter) if named else None)
 
 
-def _speaker(settings: Settings, name: str) -> Family:
+def _speaker(settings: Settings, name: str, adapter: str | None) -> Family:
     no_llm: dict[str, Any] = {"llm_url": None, "llm_model": None, "llm_tokenizer": None, "llm_extra_body": "{}"}
-    return load(replace(settings, model=name, speech_model=None, **no_llm))
+    return load(replace(settings, model=name, speech_model=None, adapter=adapter, speech_adapter=None, **no_llm))
 
 
 def family_of(stage: str, settings: Settings) -> Family:

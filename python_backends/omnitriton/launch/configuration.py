@@ -98,6 +98,8 @@ def _located(chosen: Settings) -> Settings:
         model=_absolute(chosen.model),
         speech_model=chosen.speech_model and _absolute(chosen.speech_model),
         image_model=chosen.image_model and _absolute(chosen.image_model),
+        adapter=chosen.adapter and _absolute(chosen.adapter),
+        speech_adapter=chosen.speech_adapter and _absolute(chosen.speech_adapter),
         loras=",".join(f"{name}={_absolute(file)}" for name, file in chosen.lora_files.items()),
         transcriber=_absolute(chosen.transcriber),
         llm_tokenizer=chosen.llm_tokenizer and _absolute(chosen.llm_tokenizer),

@@ -20,7 +20,8 @@ logger = logging.getLogger(__name__)
 Values = dict[str, Any]
 
 PLATFORMS = ("cuda", "cpu", "rocm", "npu", "xpu", "musa")
-PATHS = ("model", "speech_model", "image_model", "transcriber")  # a folder is found from the file's own folder
+# A folder among these is found from the file's own folder.
+PATHS = ("model", "speech_model", "image_model", "transcriber", "adapter", "speech_adapter")
 INTERNAL = ("stages", "replica", "chains", "default_sampling_parameters", "default_draw_parameters")
 DIFFUSION_KEYS = ("vae_use_tiling", "enable_cpu_offload", "dit_quantization", "cache_backend")
 RENAMED = {"quantization": "dit_quantization"}

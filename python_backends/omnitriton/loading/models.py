@@ -10,9 +10,10 @@ import torch
 from transformers import AutoConfig
 
 from omnitriton.layers.weights import Weights
+from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory import MemoryNeed
-from omnitriton.loading.weights import MetaWeights, RandomWeights, SavedWeights
+from omnitriton.loading.weights import AdaptedWeights, MetaWeights, RandomWeights, SavedWeights
 from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.settings import Settings
@@ -28,9 +29,14 @@ def open_device(settings: Settings) -> Device:
     return device
 
 
-def open_weights(checkpoint: Checkpoint, settings: Settings, subfolder: str = "") -> Weights:
+def open_weights(
+    checkpoint: Checkpoint, settings: Settings, subfolder: str = "", adapter: Adapter | None = None
+) -> Weights:
     device = open_device(settings)
-    return RandomWeights(device) if checkpoint.dummy else SavedWeights(device, checkpoint.weight_files(subfolder))
+    if checkpoint.dummy:
+        return RandomWeights(device)
+    files = checkpoint.weight_files(subfolder)
+    return AdaptedWeights(device, files, adapter) if adapter else SavedWeights(device, files)
 
 
 def in_float32(weights: Weights) -> Weights:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from omnitriton.layers.weights import ALL, Part, Weights
+from omnitriton.loading.adapter import WEIGHTS, Adapter
 from omnitriton.ops.device import Device, Sharding
 from omnitriton.ops.plain import PlainOps
 from omnitriton.protocol.errors import SetupError
@@ -36,8 +37,16 @@ class SavedWeights(Weights):
             found = file.get_slice(name).get_shape()
             if found != list(shape):
                 raise SetupError(f"{name} has the shape {found}, but config.json implies {list(shape)}")
-            target.copy_(file.get_slice(name)[part[1:]] if part[1:] else file.get_tensor(name))
+            target.copy_(self._tensor(name, part[1:]))
         return stacked
+
+    def _tensor(self, name: str, part: Part) -> Tensor:
+        file = self._open(self._paths[name])
+        return file.get_slice(name)[part] if part else file.get_tensor(name)
+
+    def _shapes(self, path: Path) -> dict[str, list[int]]:
+        file = self._open(path)
+        return {name: file.get_slice(name).get_shape() for name in file.keys()}  # noqa: SIM118
 
     def _open(self, path: Path) -> Any:
         if path not in self._files:
@@ -46,6 +55,26 @@ class SavedWeights(Weights):
             except (safetensors.SafetensorError, OSError) as error:
                 raise SetupError(f"{path} cannot be read: {error}") from None
         return self._files[path]
+
+
+class AdaptedWeights(SavedWeights):
+    """With an adapter merged in, in float32, one tensor at a time."""
+
+    def __init__(self, device: Device, files: Sequence[Path], adapter: Adapter) -> None:
+        super().__init__(device, files)
+        [self._adapter_file] = adapter.checkpoint.files(WEIGHTS)
+        saved = {name: shape for path in files for name, shape in self._shapes(path).items()}
+        self._changes = adapter.changes(saved, self._shapes(self._adapter_file))
+
+    def _tensor(self, name: str, part: Part) -> Tensor:
+        if not (change := self._changes.get(name)):
+            return super()._tensor(name, part)
+        read = self._open(self._adapter_file).get_tensor
+        tensor = read(change.replacement) if change.replacement else super()._tensor(name, ())
+        if change.factors:
+            tensor, up, down = (each.to(self.device.place).float() for each in (tensor, *map(read, change.factors)))
+            tensor = tensor.addmm(up, down, alpha=change.scale)
+        return tensor[part]
 
 
 class _OpenFiles(dict[Path, Any]):

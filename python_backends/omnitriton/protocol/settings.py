@@ -99,12 +99,17 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     stages: str = "{}"  # for a stage's name, its own values of the keys in PER_STAGE
     default_sampling_parameters: str = "{}"  # under a request's own
     default_draw_parameters: str = "{}"
+    # LoRA adapters of `model` and `speech_model`, which are merged as those load.
+    adapter: str | None = None
+    speech_adapter: str | None = None
 
     def __post_init__(self) -> None:
         if not all(alias and target for alias, target in self.aliases.items()):
             raise ValueError("voice_aliases: expected pairs such as alloy=ryan,echo=my_clone")
         if not all(name and file for name, file in self.lora_files.items()):
             raise ValueError("loras: expected pairs such as ink=/models/ink.safetensors,fast=org/repository")
+        if (self.adapter and not self.model) or (self.speech_adapter and not self.speech_model):
+            raise ValueError("adapter needs a model, and speech_adapter a speech_model; an image model takes loras")
         for stage, own in self.by_stage.items():
             if stage not in SETTING_OF or own.keys() - PER_STAGE:
                 raise ValueError(f"stages: {', '.join(SETTING_OF)} may each set {', '.join(PER_STAGE)}")

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Generic, TypeVar
 
 from msgspec.structs import replace
 
+from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory_plan import MemoryPlan
 from omnitriton.protocol.lazy import lazy
@@ -29,6 +30,7 @@ class StageContext(Generic[F]):
     checkpoint: Checkpoint
     plan: MemoryPlan
     cache_bytes: int  # this stage's share of the device, for its KV cache
+    adapter: Adapter | None = None  # of the weights at the checkpoint's top
 
     def open_device(self) -> "Device":
         """The stage's own, which becomes this thread's."""
@@ -36,7 +38,7 @@ class StageContext(Generic[F]):
 
     def open_weights(self, subfolder: str = "") -> "Weights":
         """Each tensor is read onto the stage's device when it is asked for."""
-        return _models.open_weights(self.checkpoint, self.settings, subfolder)
+        return _models.open_weights(self.checkpoint, self.settings, subfolder, None if subfolder else self.adapter)
 
     def open_engine(
         self,

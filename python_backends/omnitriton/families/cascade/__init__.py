@@ -17,6 +17,7 @@ from omnitriton.stages.worker import Worker
 class Cascade(Family):
     """The checkpoint is the chat model. `--load-format dummy` does not apply to Piper."""
 
+    takes_adapter = True
     model_types: ClassVar[tuple[str, ...]] = (
         "llama",
         "qwen2",

@@ -16,6 +16,7 @@ SYSTEM_PROMPT = (  # the talker was trained under it
 
 
 class Qwen25Omni(Family):
+    takes_adapter = True
     model_types = ("qwen2_5_omni",)
     stages = stages_in("omnitriton.families.qwen2_5_omni.stages", *STAGES)
     presets = {"chelsie": Preset("en", "female"), "ethan": Preset("en", "male")}

@@ -16,6 +16,7 @@ SYSTEM_PROMPT = (
 
 
 class Qwen3Omni(Family):
+    takes_adapter = True
     model_types = ("qwen3_omni_moe",)
     stages = stages_in("omnitriton.families.qwen3_omni.stages", *STAGES)
     presets = {"ethan": Preset("en", "male"), "aiden": Preset("en", "male"), "chelsie": Preset("en", "female")}

@@ -10,4 +10,6 @@ def transcriber_checkpoint(settings: Settings) -> Checkpoint:
     """`--load-format dummy` applies only to a folder that holds no weights."""
     folder = Path(settings.transcriber)
     weightless = folder.is_dir() and not any(folder.glob("*.safetensors"))
-    return Checkpoint(settings.transcriber, settings.dummy and weightless)
+    checkpoint = Checkpoint(settings.transcriber, settings.dummy and weightless)
+    checkpoint.refuse_quantised()
+    return checkpoint
