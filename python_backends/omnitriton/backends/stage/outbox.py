@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from omnitriton.backends.transport.envelopes import HEARTBEAT, Outbox
 from omnitriton.protocol.messages import Message
 
-ABANDONED = 10.0  # seconds without an envelope, after which a front is taken to be gone
+ABANDONED = 12.0  # seconds without an envelope, after which a front is taken to be gone. A front gives up sooner
 
 Release = Callable[[list[Message]], None]  # lets a waiting envelope go
 

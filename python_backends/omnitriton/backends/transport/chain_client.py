@@ -51,6 +51,7 @@ class ChainClient:
     def open(self, stream: str, opening: Open, trace: TraceContext | None, background: bool = False) -> None:
         messages = pack(FRONT, self.stages[0], stream, opening, trace, background)
         with self._lock:
+            self._break_if_silent()
             if not self._streams:
                 self._heartbeats = dict.fromkeys(self.stages, time.monotonic())
                 self._confirmed = False
@@ -77,9 +78,7 @@ class ChainClient:
 
     def check_heartbeats(self) -> None:
         with self._lock:
-            silent = [stage for stage, last in self._heartbeats.items() if time.monotonic() - last > HEARTBEAT_TIMEOUT]
-            if self._streams and silent:
-                self._break(f"the {silent[-1]} has stopped answering")
+            self._break_if_silent()
 
     def stop(self) -> None:
         with self._lock:
@@ -98,6 +97,12 @@ class ChainClient:
         self._confirmed = False  # the addresses, by an envelope, since it last had no streams
         self._outbox = Outbox()
         self._assembler = Assembler()
+
+    def _break_if_silent(self) -> None:
+        """Also before a late envelope or a new stream hides the silence, since the stages drop its name soon after."""
+        silent = [stage for stage, last in self._heartbeats.items() if time.monotonic() - last > HEARTBEAT_TIMEOUT]
+        if self._streams and silent:
+            self._break(f"the {silent[-1]} has stopped answering")
 
     def _break(self, cause: str) -> None:
         self._deliver([(stream, FRONT, Failed(cause)) for stream in self._streams])
@@ -135,6 +140,7 @@ class ChainClient:
                     self._break(str(error))
         else:
             with self._lock:
+                self._break_if_silent()
                 if envelope.owner == self._owner:
                     self._unpack(returned)
 
