@@ -13,7 +13,7 @@ import pytest
 # Each fixture's group. A test that needs two servers runs between them, so such servers are neighbours.
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
-GROUPS |= {"filming": "filming", "cosy": "cosy", "qwen25": "qwen25"}
+GROUPS |= {"filming": "filming", "cosy": "flows", "qwen25": "flows"}
 LARGE_MODULES = {"distributed.test_dit_ranks"}  # their own servers are as large
 SERVING_MODULES = {
     *("launch.test_serve", "launch.test_launch", "launch.test_released_repository", "client.test_offline"),
@@ -37,8 +37,8 @@ def group_of(item):
 
 def place_of(item):
     group = group_of(item)
-    starts_a_server = group in {*GROUPS.values(), *SERVING_MODULES}
-    return group != "large", starts_a_server, fmean([*map([*GROUPS].index, servers_of(item))] or [-1])
+    among_servers = fmean([*map([*GROUPS].index, servers_of(item))] or [-1])
+    return group != "large", group in SERVING_MODULES, among_servers
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -48,7 +48,7 @@ class _PiperVocoderJob(Code2WavJob):
         super().__init__(worker, port, opening, rate)
         self.clauses: deque[np.ndarray] = deque()
         self._session = session
-        self._rate = rate
+        self._decoded = 0
         self._at = 0
         self._latents = 0
 
@@ -65,7 +65,9 @@ class _PiperVocoderJob(Code2WavJob):
         self._latents += frames.shape[0]
 
     def advance(self) -> None:
-        size = min(max(int(self.output.playback.lead * self._rate / onnx_graphs.HOP), SMALLEST), LARGEST)
+        """A chunk is half of what came before it. Its size changes the samples' rounding, so load must not set it."""
+        size = min(max(self._decoded // 2, SMALLEST), LARGEST, len(self.clauses[0]) - self._at)
+        self._decoded += size
         self.output.send_floats(decode(self._session, self.clauses[0], self._at, self._at + size))
         self._at += size
         if self._at >= len(self.clauses[0]):
