@@ -35,6 +35,20 @@ def question():
     return meetings.spoken(QUESTION)
 
 
+@pytest.fixture
+def prompts(monkeypatch):
+    """The text before each pass over a window."""
+    prompts = []
+    sample = transcriber.Transcriber._sample
+
+    def watched(self, slot, prompt, *more):
+        prompts.append(self.vocabulary.text(prompt))
+        return sample(self, slot, prompt, *more)
+
+    monkeypatch.setattr(transcriber.Transcriber, "_sample", watched)
+    return prompts
+
+
 def request(samples, language="", prompt="", **parameters):
     audio = files.wav(samples.astype(np.float32))
     return parsing.transcription(inputs(parameters, audio=audio, language=language, prompt=prompt))
@@ -173,15 +187,7 @@ def test_a_prompt_and_a_task_give_transformers_tokens(chain):
     assert "lives by" in hear(chain, samples, "en", "<|endoftext|> <|0.00|> the harbour, " * 5000 + prompt).text
 
 
-def test_on_request_a_window_follows_the_text_before_it(chain, question, monkeypatch):
-    prompts = []
-    sample = transcriber.Transcriber._sample
-
-    def watched(self, slot, prompt, *more):
-        prompts.append(self.vocabulary.text(prompt))
-        return sample(self, slot, prompt, *more)
-
-    monkeypatch.setattr(transcriber.Transcriber, "_sample", watched)
+def test_on_request_a_window_follows_the_text_before_it(chain, question, prompts):
     samples = np.tile(np.pad(question, (0, RATE)), 10)
     trace = hear(chain, samples, "en", "Ada.", max_tokens=9, condition_on_previous_text=True)
     first, second = (body.text for body in trace.bodies(Text, "front"))
@@ -190,15 +196,7 @@ def test_on_request_a_window_follows_the_text_before_it(chain, question, monkeyp
     assert prompts[2:] == [" Ada."] * 2
 
 
-def test_by_default_a_revision_reads_the_prompt_and_the_drafts_before(chain, question, monkeypatch):
-    prompts = []
-    sample = transcriber.Transcriber._sample
-
-    def watched(self, slot, prompt, *more):
-        prompts.append(self.vocabulary.text(prompt))
-        return sample(self, slot, prompt, *more)
-
-    monkeypatch.setattr(transcriber.Transcriber, "_sample", watched)
+def test_by_default_a_revision_reads_the_prompt_and_the_drafts_before(chain, prompts, monkeypatch):
     monkeypatch.setattr(transcriber.Transcriber, "may_omit", lambda *_: False)
     samples = meetings.meeting(45, seed=3, voices=meetings.VOICES[:1]).samples
     first, _ = (body.text for body in hear(chain, samples, "en", "Ada.").bodies(Text, "front"))
