@@ -12,6 +12,7 @@ from omnitriton.kernels.operands import Conv, Epilogue, Linear
 
 TUNED_FILE = Path(__file__).with_name("plans_h100.json")
 TUNED_ROWS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 384, 512)
+WIDE = 16_384  # outputs
 LONGEST_AXIS = 65_535  # of a grid, after its first
 
 
@@ -99,6 +100,8 @@ def by_rule(m: int, n: int, k: int, element_size: int, shared_bytes: int) -> Pla
         fewest = 1 << ((n - 1) // LONGEST_AXIS).bit_length()
         best = 8 if n * k >= 1 << 23 and k <= 2048 else 4 if k <= 3072 else 2
         return Plan("resident", 1, max(best, fewest), block(k), warps=max(4, fewest))
+    if m <= 8 and k > 2048 and n >= WIDE:  # so many narrow programs, each reading all the input, take thrice as long
+        return Plan("library")
     columns = 16 if k <= 2048 else 8
     whole = max(block(k), 128)
     if m <= 8 and (8 + columns) * whole * element_size <= shared_bytes:
