@@ -8,8 +8,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from omnitriton.kernels.dequantise import dot_words, load_quantised, load_words, operands
 from omnitriton.kernels.launch import AFTER_WAIT, begin, block, depth, launch, load_columns, shared_memory, swiglu, wait
-from omnitriton.kernels.operands import Experts
+from omnitriton.kernels.operands import Experts, QuantisedMatrix
 
 FEW_TOKENS = 2
 WIDEST_TOKEN = 1 << 13  # inner values of all a token's experts, beyond which they do not fit a program's registers
@@ -64,8 +65,8 @@ def _route(
 
 @triton.jit
 def _up_by_pair(
-    X, UP, CHOSEN, SCALES, INNER, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr,
-    BK: tl.constexpr, PDL: tl.constexpr,
+    X, W, SCALES, ZEROS, ENCODING: tl.constexpr, GROUP: tl.constexpr, GAIN, CHOSEN, NORMS, INNER, P: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
     tile = tl.program_id(0)
@@ -74,16 +75,23 @@ def _up_by_pair(
     rows = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
     halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
     wait(PDL)
-    w = load_columns(UP + tl.load(CHOSEN + pair).to(tl.int64) * (N * K) + rows[:, None] * K + k, k, K, K == BK)
-    x = load_columns(X + pair // P * K + k, k, K, K == BK)
-    acc = tl.sum(w.to(tl.float32) * x.to(tl.float32), 1)[None, :] * tl.load(SCALES + pair // P)
+    expert = tl.load(CHOSEN + pair).to(tl.int64)
+    if ENCODING is None:
+        w = load_columns(W + expert * (N * K) + rows[:, None] * K + k, k, K, K == BK)
+    else:
+        words, scales, zeros = load_words(W, SCALES, ZEROS, ENCODING, GROUP, expert * N + rows[:, None, None], 0, K, BK)
+    x = load_columns(X + pair // P * K + k, k, K, K == BK).to(tl.float32)
+    if GAIN is not None:
+        x *= load_columns(GAIN + k, k, K, K == BK)
+    sums = tl.sum(w.to(tl.float32) * x, 1) if ENCODING is None else dot_words(words, scales, zeros, x, ENCODING, 1, BK)
+    acc = sums[None, :] * tl.load(NORMS + pair // P)
     tl.store(INNER + pair * (N // 2) + halves, swiglu(acc, 1, BN), halves < N // 2)
 
 
 @triton.jit
 def _down_by_token(
-    INNER, DOWN, CHOSEN, WEIGHTS, X, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, BP: tl.constexpr,
-    BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+    INNER, W, SCALES, ZEROS, ENCODING: tl.constexpr, GROUP: tl.constexpr, CHOSEN, WEIGHTS, X, P: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, BP: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """BN outputs of one token, summed over all its experts and added to X."""
     begin(PDL)
@@ -94,16 +102,25 @@ def _down_by_token(
     live = (p < P) & (k < K)
     wait(PDL)
     experts = tl.load(CHOSEN + token * P + p, p < P, 0).to(tl.int64)
-    w = tl.load(DOWN + (experts * N + tl.minimum(n, N - 1)[:, None, None]) * K + k, live, 0.0)
+    rows = experts * N + tl.minimum(n, N - 1)[:, None, None]
+    if ENCODING is None:
+        w = tl.load(W + rows * K + k, live, 0.0)
+    else:
+        words, scales, zeros = load_words(W, SCALES, ZEROS, ENCODING, GROUP, rows, 0, K, BK)
     inner = tl.load(INNER + (token * P + p) * K + k, live, 0.0) * tl.load(WEIGHTS + token * P + p, p < P, 0.0)
     residual = tl.load(X + token * N + n, n < N, 0.0)
-    tl.store(X + token * N + n, residual + tl.sum(tl.sum(w.to(tl.float32) * inner, 2), 1), n < N)
+    if ENCODING is None:
+        sums = tl.sum(tl.sum(w.to(tl.float32) * inner, 2), 1)
+    else:
+        sums = dot_words(words, scales, zeros, inner, ENCODING, BP, BK)
+    tl.store(X + token * N + n, residual + sums, n < N)
 
 
 @triton.jit(do_not_specialize=["T"])
 def _by_expert(
-    X, W, FACTORS, COUNTS, MEMBERS, Y, T, P: tl.constexpr, N: tl.constexpr, K: tl.constexpr, UP: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, PDL: tl.constexpr,
+    X, W, SCALES, ZEROS, ENCODING: tl.constexpr, GROUP: tl.constexpr, FACTORS, COUNTS, MEMBERS, Y, T, P: tl.constexpr,
+    N: tl.constexpr, K: tl.constexpr, UP: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    PDL: tl.constexpr,
 ):  # fmt: skip
     """BN outputs of one expert for all its pairs. X has a row for each token if UP, else for each pair."""
     begin(PDL)
@@ -112,6 +129,7 @@ def _by_expert(
     n = tile * BN + tl.arange(0, BN)
     k = tl.arange(0, BK)[None, :]
     ws = W + expert.to(tl.int64) * (N * K) + tl.minimum(n, N - 1)[:, None] * K + k
+    rows = expert.to(tl.int64) * N + tl.minimum(n, N - 1)
     wait(PDL)
     count = tl.minimum(tl.load(COUNTS + expert), T)
     for start in range(0, count, BM):
@@ -122,7 +140,10 @@ def _by_expert(
         acc = tl.zeros((BN, BM), tl.float32)
         for at in range(0, K, BK):
             x = load_columns(xs + at, k + at, K, K % BK == 0)
-            w = load_columns(ws + at, k + at, K, K % BK == 0)
+            if ENCODING is None:
+                w = load_columns(ws + at, k + at, K, K % BK == 0)
+            else:
+                w = load_quantised(W, SCALES, ZEROS, ENCODING, GROUP, rows, at, K, BN, BK).to(x.dtype)
             acc = tl.dot(w, tl.trans(x), acc, input_precision="ieee")
         out = tl.trans(acc) * tl.load(FACTORS + source)[:, None]
         live = m[:, None] < count
@@ -152,10 +173,12 @@ def _combine(
         tl.store(COUNTS + tl.arange(0, BE), 0, tl.arange(0, BE) < E)
 
 
-def plan(rows_per_expert: float, shared_bytes: int) -> tuple[int, int, int, int, int]:
+def plan(rows_per_expert: float, shared_bytes: int, quantised: bool = False) -> tuple[int, int, int, int, int]:
     """BM, BN, BK, warps and stages of a grouped product."""
     if rows_per_expert <= 8:
         return 16, 64, 128, 4, 4
+    if rows_per_expert > 48 and quantised:  # widening a block of weights costs the same for any number of rows
+        return 128, 128, 64, 8, 3
     if rows_per_expert > 48 and shared_bytes > 200_000:
         return 128, 256, 64, 8, 3
     return (32, 64, 128, 4, 3) if rows_per_expert <= 24 else (64, 128, 64, 4, 3)
@@ -174,26 +197,32 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tens
     weights = logits.new_empty(tokens, each)
     scales = logits.new_empty(tokens)
     hidden = x.new_empty(tokens * each, inner)
+    quantised = isinstance(layer.up, QuantisedMatrix)
+    gain = layer.up.gain if isinstance(layer.up, QuantisedMatrix) else None
     launch(
         _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width,
         block(width), layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise,
         layer.first, total - layer.shared, warps=1,
     )  # fmt: skip
     if few:
-        grid = triton.cdiv(2 * inner, 4), tokens * each
-        launch(_up_by_pair, grid, x, layer.up, chosen, scales, hidden, each, 2 * inner, width, 4, block(width))
-        grid = triton.cdiv(width, 2), tokens
+        bn = warps = 8 if quantised else 4
         launch(
-            _down_by_token, grid, hidden, layer.down, chosen, weights, into, each, width, inner, span, 2, block(inner)
-        )
+            _up_by_pair, (triton.cdiv(2 * inner, bn), tokens * each), x, *operands(layer.up), gain, chosen, scales,
+            hidden, each, 2 * inner, width, bn, block(width), warps=warps,
+        )  # fmt: skip
+        launch(
+            _down_by_token, (triton.cdiv(width, 2), tokens), hidden, *operands(layer.down), chosen, weights, into, each,
+            width, inner, span, 2, block(inner),
+        )  # fmt: skip
         return into
     parts = x.new_empty(tokens * each, width)
+    x = x if gain is None else x * gain
     for source, weight, factors, target in ((x, layer.up, scales, hidden), (hidden, layer.down, weights, parts)):
         _, n, k = weight.shape
-        bm, bn, bk, warps, stages = plan(tokens * layer.top_k / routed, shared_memory(x.device))
+        bm, bn, bk, warps, stages = plan(tokens * layer.top_k / routed, shared_memory(x.device), quantised)
         launch(
-            _by_expert, (triton.cdiv(n, bn), total), source, weight, factors, layer.counts, members, target, tokens,
-            each, n, k, source is x, bm, bn, depth(x, k, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
+            _by_expert, (triton.cdiv(n, bn), total), source, *operands(weight), factors, layer.counts, members, target,
+            tokens, each, n, k, source is x, bm, bn, depth(x, k, bk), warps=warps, stages=stages, pdl=AFTER_WAIT,
         )  # fmt: skip
     grid = tokens, triton.cdiv(width, 512)
     partial = weights if total - layer.shared < routed else None

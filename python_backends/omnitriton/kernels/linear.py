@@ -11,7 +11,7 @@ from omnitriton.kernels.plans import Plan
 
 
 @triton.jit
-def _finish(acc, BIAS, Y, rows, M, tile, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
+def finish(acc, BIAS, Y, rows, M, tile, N: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, EPILOGUE: tl.constexpr):
     columns = tile * BN + tl.arange(0, BN)[None, :]
     live = rows[:, None] < M
     if BIAS is not None:
@@ -89,7 +89,7 @@ def _resident(
         acc *= tl.rsqrt(total / K + EPS)[:, None]
     if EPILOGUE == "add":
         acc += residual
-    _finish(acc, BIAS, Y, rows, M, tile, N, BM, BN, EPILOGUE)
+    finish(acc, BIAS, Y, rows, M, tile, N, BM, BN, EPILOGUE)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -130,7 +130,7 @@ def _tiled(
         acc = tl.trans(acc)
     if EPILOGUE == "add":
         acc += tl.load(Y + source[:, None] * N + columns[None, :])
-    _finish(acc, BIAS, Y + part * M * N, rows, M, tile, N, BM, BN, EPILOGUE)
+    finish(acc, BIAS, Y + part * M * N, rows, M, tile, N, BM, BN, EPILOGUE)
 
 
 @triton.jit(do_not_specialize=["M"])
@@ -199,9 +199,7 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
     m = len(x)
     (n, k) = layer.weight.shape
     eps = layer.eps
-    if into is None:
-        columns = n // 2 if epilogue in GATED else n
-        into = x.new_empty(m, columns, dtype=torch.float32 if epilogue == "logits" else None)
+    into = new_output(x, n, epilogue) if into is None else into
     operands: tuple[object, ...]
     if plan.split > 1:
         add_in_parts(x, layer, into, 1e-6, plan)
@@ -214,15 +212,25 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
     return into
 
 
+def new_output(x: Tensor, outputs: int, epilogue: Epilogue) -> Tensor:
+    columns = outputs // 2 if epilogue in GATED else outputs
+    return x.new_empty(len(x), columns, dtype=torch.float32 if epilogue == "logits" else None)
+
+
 def add_in_parts(x: Tensor, layer: Linear, into: Tensor, eps: float, plan: Plan) -> Tensor:
     """Adds the product, split along its inner axis, to `into`. Returns that sum normalised."""
     m = len(x)
     (n, k) = layer.weight.shape
     parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
-    normed = torch.empty_like(into)
     operands = x, layer.weight, None, parts, m, n, k, "store"
     launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, plan.split, **plan.launch)
-    launch(_add_parts, (m,), parts, into, normed, m, n, plan.split, eps, block(n), warps=8)
+    return add_parts(parts, into, eps)
+
+
+def add_parts(parts: Tensor, into: Tensor, eps: float) -> Tensor:
+    (split, m, n) = parts.shape
+    normed = torch.empty_like(into)
+    launch(_add_parts, (m,), parts, into, normed, m, n, split, eps, block(n), warps=8)
     return normed
 
 

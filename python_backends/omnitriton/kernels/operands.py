@@ -1,16 +1,59 @@
 """What the kernels and their plain twins take besides activations."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 from typing import Any, Literal, Protocol
 
-from torch import Tensor
+from torch import Size, Tensor
+
+from omnitriton.protocol.quantisation import BITS, Encoding
 
 PAGE = 16  # positions in a page of the KV cache
 LARGEST_HALF = 65504.0
 
 Epilogue = Literal["store", "add", "swiglu", "geglu", "logits"]
 GATED = ("swiglu", "geglu")  # these halve the outputs
+
+
+@dataclass(frozen=True)
+class QuantisedMatrix:
+    """A weight is its value, less its group's zero point, times that group's scale and its column's gain."""
+
+    encoding: Encoding  # integers are unsigned
+    words: Tensor  # [..., outputs, inputs * bits / 32] int32, with the first value in the lowest bits
+    scales: Tensor  # [..., outputs, groups]
+    group: int  # columns, a power of two. A row's last may have fewer
+    zeros: Tensor | None = None  # uint8, like the scales. By default `middle`, and none for FP8
+    gain: Tensor | None = None  # [inputs]
+    order: Tensor | None = None  # [inputs]: the input that each column of values takes, if not its own
+
+    @property
+    def bits(self) -> int:
+        return BITS[self.encoding]
+
+    @property
+    def middle(self) -> int:
+        return 1 << self.bits - 1
+
+    @property
+    def shape(self) -> Size:
+        return Size([*self.words.shape[:-1], self.words.shape[-1] * 32 // self.bits])
+
+    def __len__(self) -> int:
+        return len(self.words)
+
+    def __getitem__(self, index: int) -> "QuantisedMatrix":
+        return self.with_rows(lambda each: each[index])
+
+    def with_rows(self, function: Callable[[Tensor], Tensor], words: Tensor | None = None) -> "QuantisedMatrix":
+        """After `function` of the scales, the zero points and, unless they are given, the words."""
+        zeros = None if self.zeros is None else function(self.zeros)
+        words = function(self.words) if words is None else words
+        return replace(self, words=words, scales=function(self.scales), zeros=zeros)
+
+
+Matrix = Tensor | QuantisedMatrix
 
 
 @dataclass(frozen=True)
@@ -21,6 +64,7 @@ class Linear:
     bias: Tensor | None = None
     eps: float | None = None
     packed: Any = None  # a library's own form of the weight and bias. `weight` then has only its shape
+    quantised: QuantisedMatrix | None = None  # likewise, but without the bias
 
 
 @dataclass(frozen=True)
@@ -78,8 +122,8 @@ class Experts:
     """The last `shared` experts serve every token, weighted by the sigmoid of the router's last output."""
 
     router: Linear  # its norm is the experts' too
-    up: Tensor  # [experts, 2 * inner, width], gate and up rows alternating
-    down: Tensor  # [experts, width, inner]
+    up: Matrix  # [experts, 2 * inner, width], gate and up rows alternating
+    down: Matrix  # [experts, width, inner]
     top_k: int
     shared: int
     renormalise: bool

@@ -4,8 +4,20 @@ import torch
 from torch import Tensor
 
 from omnitriton.kernels import attention as paged_attention
-from omnitriton.kernels import conv, encoder, experts, flow, hifigan, joint, linear, persistent, plans, sampling
-from omnitriton.kernels.operands import CachedLayer, Conv, Epilogue, Experts, Linear, WholePass
+from omnitriton.kernels import (
+    conv,
+    encoder,
+    experts,
+    flow,
+    hifigan,
+    joint,
+    linear,
+    persistent,
+    plans,
+    quantised_linear,
+    sampling,
+)
+from omnitriton.kernels.operands import CachedLayer, Conv, Epilogue, Experts, Linear, QuantisedMatrix, WholePass
 from omnitriton.ops.plain import PlainOps
 
 
@@ -49,9 +61,19 @@ class FusedOps(PlainOps):
         return persistent.PersistentPass(layers, head) if persistent.fits(layers, head) else None
 
     def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
+        if layer.quantised is not None:
+            return self._quantised(x, layer, layer.quantised, epilogue, into)
         if (plan := plans.choose(x, layer, epilogue)).kernel == "library":
             return super().linear(x, layer, epilogue, into)
         return linear.linear(x, layer, epilogue, into, plan)
+
+    def _quantised(
+        self, x: Tensor, layer: Linear, matrix: QuantisedMatrix, epilogue: Epilogue, into: Tensor | None
+    ) -> Tensor:
+        if len(x) <= quantised_linear.MOST_ROWS:
+            return quantised_linear.linear(x, layer, matrix, epilogue, into)
+        widened = Linear(quantised_linear.widen(matrix, x.dtype), layer.bias)
+        return super().linear(quantised_linear.inputs(x, matrix, layer.eps), widened, epilogue, into)
 
     def gelu_product(self, x: Tensor, layer: Linear, tanh: bool) -> Tensor:
         """The matrix library fuses the tanh form, which in bfloat16 differs from the other by less than rounding."""
@@ -63,7 +85,10 @@ class FusedOps(PlainOps):
         return into.addmm_(x, layer.weight.T) if layer.bias is None else super().add_product(x, layer, into)
 
     def add(self, x: Tensor, layer: Linear, into: Tensor, eps: float) -> Tensor | None:
-        if (plan := plans.choose(x, layer, "add")).split == 1:
+        is_tiled = quantised_linear.FEW_ROWS < len(x) <= quantised_linear.MOST_ROWS
+        if layer.quantised is not None and is_tiled and layer.bias is None and layer.eps is None:
+            return quantised_linear.add_in_parts(x, layer.quantised, into, eps)
+        if layer.quantised is not None or (plan := plans.choose(x, layer, "add")).split == 1:
             return super().add(x, layer, into, eps)
         return linear.add_in_parts(x, layer, into, eps, plan)
 

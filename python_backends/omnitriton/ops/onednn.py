@@ -7,6 +7,7 @@ from torch import Tensor
 
 from omnitriton.kernels.operands import Linear
 from omnitriton.ops.plain import PlainOps
+from omnitriton.ops.quantised import dense
 
 
 class OneDnnOps(PlainOps):
@@ -17,6 +18,7 @@ class OneDnnOps(PlainOps):
     def prepared(self, layer: Linear) -> Linear:
         if layer.weight.numel() < self.SMALLEST:
             return layer
+        layer = _widened(layer)
         return replace(layer, weight=torch.ops.mkldnn._reorder_linear_weight(layer.weight, 8))
 
     def with_half_weights(self) -> PlainOps:
@@ -39,6 +41,7 @@ class HalfWeightOps(PlainOps):
     def prepared(self, layer: Linear) -> Linear:
         if layer.weight.numel() < OneDnnOps.SMALLEST:
             return layer
+        layer = _widened(layer)
         packed = torch.ops.quantized.linear_prepack_fp16(layer.weight, layer.bias)
         return replace(layer, weight=layer.weight.to("meta"), packed=packed)
 
@@ -46,3 +49,10 @@ class HalfWeightOps(PlainOps):
         if layer.packed is None:
             return super().product(x, layer)
         return torch.ops.quantized.linear_dynamic_fp16(x, layer.packed)
+
+
+def _widened(layer: Linear) -> Linear:
+    """Once, as it loads, since a CPU has no kernel that does it in registers."""
+    if layer.quantised is None:
+        return layer
+    return replace(layer, weight=dense(layer.quantised, torch.float32), quantised=None)

@@ -24,6 +24,7 @@ from omnitriton.kernels.operands import (
 )
 from omnitriton.ops.flow import FlowOps
 from omnitriton.ops.joint import JointOps
+from omnitriton.ops.quantised import dense
 
 
 class PlainOps(FlowOps, JointOps):
@@ -98,7 +99,7 @@ class PlainOps(FlowOps, JointOps):
 
     def product(self, x: Tensor, layer: Linear) -> Tensor:
         """By the matrix library, and with no norm."""
-        return F.linear(x, layer.weight, layer.bias)
+        return F.linear(x, layer.weight if layer.quantised is None else dense(layer.quantised, x.dtype), layer.bias)
 
     def gelu_product(self, x: Tensor, layer: Linear, tanh: bool) -> Tensor:
         """`product`, and then GELU or its tanh form."""
@@ -166,7 +167,8 @@ class PlainOps(FlowOps, JointOps):
         for index, expert in enumerate([*here, *range(layer.routed, layer.routed + layer.shared)]):
             if expert in used:
                 tokens, places = (chosen == expert).nonzero(as_tuple=True)
-                y = F.linear(self.swiglu(F.linear(normed[tokens], layer.up[index])), layer.down[index])
+                inner = self.swiglu(F.linear(normed[tokens], dense(layer.up[index], x.dtype)))
+                y = F.linear(inner, dense(layer.down[index], x.dtype))
                 total.index_add_(0, tokens, y * weights[tokens, places, None])
         return into.add_(total)
 
