@@ -37,13 +37,19 @@ $(BIN)/perf_analyzer: | .venv/installed
 	$(INSTALL) --target $(@D) --requirements $< qwen-tts==0.1.1
 	touch $@
 
+# Only Python files of these are run, so AutoGPTQ's wheel for 3.11 serves 3.12 too.
+.venv/quantisers/installed: requirements/quantisers.txt | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL) --python-version 3.11 --target $(@D) --requirements $<
+	touch $@
+
 demo: install
 	$(BIN)/python -m tools.demo
 
-test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed
+test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed .venv/quantisers/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS)
 
-test-slow: install .venv/qwen-tts/installed
+test-slow: install .venv/qwen-tts/installed .venv/quantisers/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS) -m slow
 
 # What pip gives a user of Python 3.12 today, without the lock. It takes another 7 GB.

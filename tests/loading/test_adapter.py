@@ -17,6 +17,7 @@ from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.models import open_weights
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.settings import Settings
+from tests.support import servers
 from tests.support.chains import chat, local_chain
 from tests.support.chat_models import write_chat_model
 
@@ -84,6 +85,19 @@ def test_a_chat_model_with_an_adapter_from_a_deploy_file_replies_as_its_merged_t
     assert reply(base, adapter=adapter) == reply(twin) != reply(base)
 
 
+@pytest.mark.slow
+def test_an_adapter_is_merged_in_the_server(base, tmp_path):
+    twin = shutil.copytree(base, tmp_path / "twin")
+    tune(load(base), tmp_path / "tuning").save_pretrained(twin)
+    options = {"max_tokens": 12, "temperature": 0}
+    merged, plain = (
+        local_chain(folder, ["encoder", "thinker"], transcriber=TRANSCRIBER).run(chat("Hello", **options))[0].text
+        for folder in (twin, base)
+    )
+    with servers.built(tmp_path / "models", base, adapter=tmp_path / "tuning", transcriber=TRANSCRIBER) as server:
+        assert server.client.chat("Hello", modalities=["text"], **options).result().text == merged != plain
+
+
 def test_an_adapter_of_the_talker_alone_finds_it_and_is_given_to_the_speech_model(base, tiny, tmp_path):
     talker = transformers.Qwen3OmniMoeForConditionalGeneration.from_pretrained(tiny).talker
     merged = tune(talker, tmp_path, target_modules=["q_proj", "linear_fc1"]).state_dict()
@@ -127,9 +141,8 @@ def test_an_adapter_is_never_ignored(tmp_path):
         repository.resolve(speech_adapter=str(tmp_path))
 
 
-def test_a_quantised_checkpoint_is_refused_before_its_weights_are_wanted(base, tmp_path):
+def test_an_adapter_of_a_quantised_checkpoint_is_refused_before_its_weights_are_wanted(base, tmp_path):
     folder = shutil.copytree(base, tmp_path / "awq", ignore=shutil.ignore_patterns("*.safetensors"))
     edit(folder / "config.json", quantization_config={"quant_method": "awq", "bits": 4})
-    with pytest.raises(SetupError, match=r"is quantised \(awq\), which is not supported"):
-        checks.check(Settings(str(folder), transcriber=TRANSCRIBER))
-    checks.check(Settings(str(folder), transcriber=TRANSCRIBER, load_format="dummy"))
+    with pytest.raises(SetupError, match="which is quantised: name its 16-bit original"):
+        checks.check(Settings(str(folder), adapter=str(tmp_path), transcriber=TRANSCRIBER))

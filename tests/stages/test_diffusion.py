@@ -16,13 +16,13 @@ import transformers
 from omnitriton.families import registry
 from omnitriton.families.pipelines import preprocessing
 from omnitriton.families.qwen_image.text_encoder import QwenPromptWorker
+from omnitriton.layers import projection
 from omnitriton.loading import memory
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.messages import DitRequest, Failed, Files, Progress
 from omnitriton.protocol.parameters import DiffusionParameters
 from omnitriton.protocol.settings import Settings
 from omnitriton.protocol.topology import FRONT
-from omnitriton.stages.diffusion.checkpoint import WORKING_ROOM
 from omnitriton.stages.diffusion.denoising import cache_dit
 from omnitriton.stages.diffusion.vae import Autoencoder
 from tests.support.chains import assert_idle, needs_on_a_gpu
@@ -146,8 +146,8 @@ def test_an_adapter_acts_on_its_own_request_alone(tiny_drawing, name):
 def test_offloading_changes_no_pixel(tiny_drawing, name):
     stages = LocalStages(tiny_drawing(name), enable_cpu_offload=True)
     assert gap(stages.draw(QUICK[name]), QUICK[name].expected(tiny_drawing(name))) <= 2
-    model = stages.dit.blocks if name == "qwen_image" else stages.dit.pipeline.transformer
-    assert all(weight.is_meta for weight in model.parameters())
+    blocks = stages.dit.blocks.transformer_blocks if name == "qwen_image" else stages.dit.pipeline.transformer.blocks
+    assert len({weight.untyped_storage().data_ptr() for weight in blocks.parameters()}) <= memory.STREAMING_SLOTS
 
 
 @OWN_AND_GENERAL
@@ -177,10 +177,11 @@ def test_the_vae_works_in_tiles_if_asked_or_if_the_whole_does_not_fit(tiny_drawi
 def test_a_vae_may_borrow_only_what_no_other_stage_has():
     dit = memory.MemoryNeed(20 * memory.GIB)
     talker = memory.MemoryNeed(4 * memory.GIB, per_position=1000)
-    assert memory.unclaimed([dit], 48 * memory.GIB) == 26 * memory.GIB
+    besides = memory.CONTEXT + memory.WORKING
+    assert memory.unclaimed([dit], 48 * memory.GIB) == 28 * memory.GIB - besides - memory.SERVER
     left = memory.unclaimed([dit, talker], 48 * memory.GIB)
     cache = memory.cache_bytes("talker", {"dit": dit, "talker": talker}, 48 * memory.GIB)
-    assert left + cache == pytest.approx(21 * memory.GIB, abs=1000)
+    assert left + cache == pytest.approx(24 * memory.GIB - 2 * besides - memory.SERVER, abs=1000)
 
 
 @OWN_AND_GENERAL
@@ -189,6 +190,15 @@ def test_fp8_is_near_but_not_exact(tiny_drawing, name):
     exact, other = (QUICK[name].expected(tiny_drawing(name), *text) for text in ((), (OTHER,)))
     assert gap(ours, exact) > 2
     assert np.abs(ours - exact).mean() < np.abs(other - exact).mean() / 2
+
+
+@OWN_AND_GENERAL
+def test_a_card_with_no_fp8_arithmetic_keeps_fp8_weights_and_is_nearer_still(tiny_drawing, monkeypatch, name):
+    exact = QUICK[name].expected(tiny_drawing(name))
+    usual = LocalStages(tiny_drawing(name), dit_quantization="fp8").draw(QUICK[name])
+    monkeypatch.setattr(projection, "multiplies_fp8", lambda place: False)
+    widened = LocalStages(tiny_drawing(name), dit_quantization="fp8").draw(QUICK[name])
+    assert 0 < np.abs(widened - exact).mean() < np.abs(usual - exact).mean()
 
 
 @OWN_AND_GENERAL
@@ -368,7 +378,7 @@ def test_the_published_qwen_image_fits_an_h100_and_says_what_it_needs_of_a_small
     diffusion_presets.write_configs(tmp_path, diffusion_presets.qwen_image)
     usual = needs()
     small = needs(dit_quantization="fp8", enable_cpu_offload=True, vae_use_tiling=True)
-    assert usual["dit"].fixed - WORKING_ROOM["dit"] == pytest.approx(2 * 20.4e9, rel=0.01)
+    assert usual["dit"].fixed == pytest.approx(2 * 20.4e9, rel=0.01)
     assert memory.spare(usual.values(), 79 * memory.GIB) > 0 < memory.spare(small.values(), 12 * memory.GIB)
     assert usual["dit"].fixed - needs(dit_quantization="fp8")["dit"].fixed == pytest.approx(60 * 12 * 3072**2, rel=0.01)
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(total=32 * memory.GIB))

@@ -31,6 +31,8 @@ CASES = {
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",
     "cosyvoice3": "flow_voices:cosyvoice3",
     "flow-checks": "flow_voices:checks",
+    "small-cards": "small_cards:speech_models",
+    "small-cards-image": "small_cards:qwen_image",
 }
 
 

@@ -18,7 +18,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 PANELS: dict[str, list[Callable[..., None]]] = {
-    "Run a server": [server.serve, server.gateway, server.build, server.download, server.health],
+    "Run a server": [server.serve, server.gateway, server.build, server.plan, server.download, server.health],
     "Use one": [speech.chat, speech.say, transcribe.transcribe, draw.draw, benchmark.bench],
 }
 for panel, commands in PANELS.items():

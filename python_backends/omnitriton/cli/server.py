@@ -1,6 +1,7 @@
 """The commands of whoever runs a server."""
 
 import json
+import os
 from enum import Enum
 from importlib.util import find_spec
 from pathlib import Path
@@ -12,8 +13,9 @@ from typer import Argument, Option
 from omnitriton.cli.options import ApiKey, Prefix, Url, note
 from omnitriton.client import Client
 from omnitriton.families import registry
-from omnitriton.launch import checks, repository
+from omnitriton.launch import checks, planning, repository
 from omnitriton.launch.configuration import is_deploy_file
+from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.sdk.clients import DEFAULT_URL
 
@@ -23,6 +25,11 @@ launcher = lazy("omnitriton.launch.serve")
 class LoadFormat(str, Enum):
     auto = "auto"
     dummy = "dummy"
+
+
+class Quantization(str, Enum):
+    fp8 = "fp8"
+    int8 = "int8"
 
 
 MODELS = (
@@ -57,6 +64,9 @@ LlmUrl = Annotated[
 LlmModel = Annotated[str | None, Option(help="That LLM's name there.")]
 LlmTokenizer = Annotated[str | None, Option(help="For an LLM in a Triton, the checkpoint with its chat template.")]
 ServedName = Annotated[str | None, Option(help="What clients call the model, in place of its hub id or folder.")]
+Quantise = Annotated[Quantization | None, Option(help="Quantise the model's largest decoder, or its DiT, as it loads.")]
+GPU_MEMORY = "The most of each card that all our processes take together, such as 20GiB."
+GpuMemory = Annotated[str | None, Option(help=GPU_MEMORY, metavar="SIZE")]
 
 
 def serve(
@@ -79,6 +89,8 @@ def serve(
     llm_model: LlmModel = None,
     llm_tokenizer: LlmTokenizer = None,
     served_model_name: ServedName = None,
+    quantization: Quantise = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Start Triton and the gateway, and restart Triton if a stage dies."""
     settings = repository.resolve(
@@ -92,6 +104,8 @@ def serve(
         llm_model=llm_model,
         llm_tokenizer=llm_tokenizer,
         served_model_name=served_model_name,
+        quantization=quantization and quantization.value,
+        gpu_memory=gpu_memory,
     )
     options = launcher.GatewayOptions(
         host, port, api_key, domains or (), max_body_mb, origins or (), max_streams_per_client
@@ -138,6 +152,8 @@ def build(
     llm_model: LlmModel = None,
     llm_tokenizer: LlmTokenizer = None,
     served_model_name: ServedName = None,
+    quantization: Quantise = None,
+    gpu_memory: GpuMemory = None,
 ) -> None:
     """Write a model repository for any Triton whose Python has omnitriton."""
     settings = repository.resolve(
@@ -151,6 +167,8 @@ def build(
         llm_model=llm_model,
         llm_tokenizer=llm_tokenizer,
         served_model_name=served_model_name,
+        quantization=quantization and quantization.value,
+        gpu_memory=gpu_memory,
     )
     unread = not find_spec("huggingface_hub")
     if unread:
@@ -160,6 +178,32 @@ def build(
     repository.build(output, settings, prefix, whole=unread)
     names = " and ".join(filter(None, [settings.llm_model or settings.model, settings.image_model]))
     note(f"Wrote {output} for {names}. Serve it with tritonserver --model-repository.")
+
+
+def plan(
+    models: Models = None,
+    gpu_memory: GpuMemory = None,
+    quantization: Quantise = None,
+    deploy_config: Deploy = None,
+    tensor_parallel_size: Ranks = None,
+    enable_expert_parallel: ByExpert = False,
+) -> None:
+    """Print what each stage needs of a card, and what would make it fit. It needs no GPU and no weights."""
+    settings = repository.resolve(
+        models or (),
+        deploy_config,
+        load_format=LoadFormat.dummy.value,
+        gpu_memory=gpu_memory,
+        quantization=quantization and quantization.value,
+        tensor_parallel_size=tensor_parallel_size,
+        enable_expert_parallel=enable_expert_parallel,
+    )
+    if not settings.gpu_memory:
+        raise SetupError("say how much of a card there is, such as --gpu-memory 24GiB")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it doubts the published configs
+    report = planning.report(settings)
+    print("\n".join(report.lines))
+    raise typer.Exit(0 if report.fits else 1)
 
 
 def download(

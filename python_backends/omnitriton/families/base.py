@@ -50,6 +50,7 @@ class Family:
     presets: Mapping[str, Preset] = {}  # what is known of its voices, for OpenAI's names to find their like
     system_prompt = ""  # for a spoken chat that has none
     takes_adapter: ClassVar[bool] = False
+    float16_overflows: tuple[str, ...] = ()  # the stages whose trained activations pass 65,504
     adapter: Adapter | None = None  # which the registry gives it
     capabilities: Capabilities
 
@@ -99,7 +100,9 @@ class Family:
         if stage not in self.stages:
             return self.refusal(stage)
         context = StageContext(self, self.settings, self.checkpoint, plan, plan.reserve(stage), self.adapter)
-        return self.stages[stage].build(context)
+        worker = self.stages[stage].build(context)
+        plan.enforce(stage)
+        return worker
 
 
 class Refusal(Worker):

@@ -6,7 +6,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from typing import Any
 
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from omnitriton.families.base import Family, Refusal
 from omnitriton.families.cascade import Cascade
@@ -23,7 +23,8 @@ from omnitriton.families.smolvlm import SmolVlm
 from omnitriton.families.whisper import Whisper
 from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
-from omnitriton.loading.memory_plan import MemoryPlan
+from omnitriton.loading.memory_plan import ECONOMIES, MemoryPlan
+from omnitriton.loading.quantization_config import read_quantization_config
 from omnitriton.protocol.errors import NO_IMAGE_MODEL, ONLY_AN_IMAGE_MODEL, SetupError
 from omnitriton.protocol.messages import Capabilities
 from omnitriton.protocol.settings import Settings
@@ -75,15 +76,33 @@ def load(settings: Settings, setting: str = "model") -> Family:
     checkpoint = Checkpoint(name, settings.dummy)
     family = _recognise(checkpoint, setting)
     if family in FAMILIES:
-        checkpoint.refuse_quantised()
+        _check_quantised(checkpoint, settings, setting)
     if setting != "model":
-        return family(settings, checkpoint)
+        return _checked(family(settings, checkpoint), settings)
     if not settings.speech_model:
-        return _adapted(family(settings, checkpoint), settings)
+        return _adapted(_checked(family(settings, checkpoint), settings), settings)
     if not issubclass(family, Cascade):
         raise SetupError(f"{name} takes no second model: give a chat model first, and a speech model after it")
     speaker = _speaker(settings, settings.speech_model, settings.speech_adapter)
-    return _adapted(family(settings, checkpoint, speaker), settings)
+    return _adapted(_checked(family(settings, checkpoint, speaker), settings), settings)
+
+
+def _check_quantised(checkpoint: Checkpoint, settings: Settings, setting: str) -> None:
+    config = read_quantization_config(checkpoint)
+    if not config or setting != "model":
+        return
+    if settings.adapter:
+        instead = "name its 16-bit original, and set quantization"
+        raise SetupError(f"adapter: it cannot be merged into {checkpoint.name}, which is quantised: {instead}")
+    if config.reorders and settings.of("thinker").tensor_parallel_size > 1:
+        raise SetupError(f"tensor_parallel_size: {checkpoint.name} is quantised with desc_act, and cannot be split")
+
+
+def _checked(family: Family, settings: Settings) -> Family:
+    for stage in family.float16_overflows:
+        if settings.of(stage).dtype == "float16":
+            raise SetupError(f"dtype: the {stage} of {family.checkpoint.name} overflows float16; use bfloat16")
+    return family
 
 
 def _adapted(family: Family, settings: Settings) -> Family:
@@ -117,12 +136,25 @@ def family_of(stage: str, settings: Settings) -> Family:
     return load(settings.of(stage), SETTING_OF[stage])
 
 
-def memory_plan(settings: Settings) -> MemoryPlan:
+def memory_plan(settings: Settings, assumed: bool = False) -> MemoryPlan:
     load_once = cache(load)
-    return MemoryPlan(settings, lambda stage: load_once(settings.of(stage), SETTING_OF[stage]).need(stage))
+    return MemoryPlan(settings, lambda stage: load_once(settings.of(stage), SETTING_OF[stage]).need(stage), assumed)
+
+
+def fitted(settings: Settings, assumed: bool = False) -> Settings:
+    """With as few `ECONOMIES` as leave room under `gpu_memory`. What the operator has set stays."""
+    unset = {key for key, value in asdict(Settings()).items() if getattr(settings, key) == value}
+    for setting, positions, changes in ECONOMIES if settings.gpu_memory else ():
+        own = {key: value for key, value in changes.items() if key in unset}
+        if own and getattr(settings, setting) and not memory_plan(settings, assumed).fits(positions):
+            with suppress(SetupError):  # a family may refuse it
+                load(replace(settings, **own), setting)
+                settings = replace(settings, **own)
+    return settings
 
 
 def build_worker(stage: str, settings: Settings) -> Worker:
+    settings = fitted(settings)
     return family_of(stage, settings).worker(stage, memory_plan(settings))
 
 

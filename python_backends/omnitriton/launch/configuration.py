@@ -27,6 +27,7 @@ def resolve(models: Sequence[str] = (), deploy_file: Path | None = None, **flags
     values: dict[str, Any] = settings.from_environment()
     flags = {key: value for key, value in flags.items() if value}
     splits = {key: flags.pop(key) for key in SPLITS if key in flags}
+    quantization = flags.pop("quantization", None)
     deploy = Deploy(files[0], _platform((values | flags).get("device", "auto"))) if files else None
     values |= deploy.settings if deploy else {}
     if values.get("model") and registry.settings_for(values["model"]) == {"image_model"}:
@@ -50,6 +51,12 @@ def resolve(models: Sequence[str] = (), deploy_file: Path | None = None, **flags
     for key, value in splits.items():
         for stage in split_stages(chosen) if "thinker" in SPLITS[key] else SPLITS[key]:
             each.setdefault(stage, {})[key] = value
+    if quantization and chosen.model:
+        each.setdefault(first_chain(chosen)[0], {})["quantization"] = quantization
+    elif quantization:
+        staged["dit_quantization"] = quantization
+    if chosen.dit_quantization != "none" and not chosen.image_model:
+        logger.warning("There is no DiT to quantise. For a thinker or a talker, set quantization under stages.")
     more = {key: _encoded(value) for key, value in staged.items() if value != {} and key not in flags}
     return with_stages(settings.parse(msgspec.structs.asdict(chosen) | more), each)
 

@@ -12,7 +12,7 @@ from omnitriton.launch import foreign_keys
 from omnitriton.launch.foreign_keys import Unapplied
 from omnitriton.launch.yaml_nodes import Entry
 from omnitriton.protocol.parameters import DiffusionParameters, Parameters, Sampling
-from omnitriton.protocol.settings import PER_STAGE, SPLITS, Limits, Settings
+from omnitriton.protocol.settings import PER_STAGE, QUANTISED_STAGES, SPLITS, STAGED, Limits, Settings
 from omnitriton.protocol.topology import IMAGE_CHAIN, SETTING_OF
 
 logger = logging.getLogger(__name__)
@@ -34,7 +34,7 @@ def _shapes(struct: type[msgspec.Struct]) -> dict[str, Any]:
 
 
 SHAPES = {key: shape for key, shape in _shapes(Settings).items() if key not in INTERNAL}
-SHARED = SHAPES.keys() - SPLITS.keys()
+SHARED = SHAPES.keys() - STAGED
 SAMPLING = {
     "thinker": _shapes(Parameters),
     "talker": _shapes(Sampling) | {key: _shapes(Parameters)[key] for key in ("seed", "speed")},
@@ -128,12 +128,14 @@ class Deploy:
                 self._merge_sampling(defaults, "predictor", entry, shapes)
             elif key == "default_sampling_params":
                 self.ignored[f"{key} of the {stage}"] = None
+            elif RENAMED.get(key, key) in DIFFUSION_KEYS and stage in IMAGE_CHAIN.stages:
+                self._set(found, RENAMED.get(key, key), entry)
             elif key in PER_STAGE:
                 self._set(own, key, entry)
                 if stage not in SPLITS.get(key, SETTING_OF) and own.get(key, 1) not in (0, 1):
                     raise entry.fault(f"the {stage} cannot be split that way; {', '.join(SPLITS[key])} can")
-            elif RENAMED.get(key, key) in DIFFUSION_KEYS and stage in IMAGE_CHAIN.stages:
-                self._set(found, RENAMED.get(key, key), entry)
+                if key == "quantization" and own.get(key, "none") != "none" and stage not in QUANTISED_STAGES:
+                    raise entry.fault(f"the {stage} takes none; the thinker, the talker and a DiT do")
             elif key in DRAW_DEFAULTS and stage in IMAGE_CHAIN.stages:
                 defaults[key] = entry.value(SAMPLING["dit"][key])
             elif key != "stage_id":

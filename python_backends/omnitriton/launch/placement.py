@@ -1,9 +1,9 @@
 """Where the stages go on a machine with several GPUs, when the operator has not said."""
 
 import multiprocessing
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from concurrent.futures import ProcessPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from omnitriton.families import registry
 from omnitriton.launch.configuration import gpu_count, with_stages
@@ -15,19 +15,41 @@ from omnitriton.protocol.topology import SETTING_OF
 
 device = lazy("omnitriton.ops.device")
 
+T = TypeVar("T")
 Plan = dict[str, dict[str, Any]]
-
-MIN_CACHE_TOKENS = 8192  # positions that each cache should hold at least
 
 
 def placed(chosen: Settings) -> Settings:
     given = chosen.device != "auto" or any(chosen.of(stage).devices or chosen.copies(stage) > 1 for stage in SETTING_OF)
     if given or gpu_count() < 2:
         return chosen
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:  # the launcher imports no torch
-        found = pool.submit(_plan_for_gpus, chosen).result()
+    found = _apart(_plan_for_gpus, chosen)
     each = chosen.by_stage
     return with_stages(chosen, each | {stage: each.get(stage, {}) | own for stage, own in found.items()})
+
+
+def check_cards(chosen: Settings) -> None:
+    """Before any weights are downloaded. Under `gpu_memory`, the stages must also fit."""
+    if chosen.device != "cpu" and gpu_count():
+        _apart(_check_cards, chosen)
+
+
+def _check_cards(chosen: Settings) -> None:
+    for stage, setting in SETTING_OF.items():
+        for replica in range(chosen.copies(stage)) if getattr(chosen, setting) else ():
+            for place in device.places(chosen.of(stage), replica):
+                if place.type == "cuda":
+                    device.check_card(place)
+    if chosen.gpu_memory:
+        memory_plan = registry.memory_plan(registry.fitted(chosen))
+        for stage in memory_plan.needs():
+            memory_plan.reserve(stage)
+
+
+def _apart(function: Callable[[Settings], T], chosen: Settings) -> T:
+    """The launcher imports no torch."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, chosen).result()
 
 
 def describe(chosen: Settings) -> list[str]:
@@ -41,7 +63,7 @@ def describe(chosen: Settings) -> list[str]:
 
 
 def _plan_for_gpus(chosen: Settings) -> Plan:
-    sizes = device.gpu_sizes()
+    sizes = [min(size, chosen.gpu_bytes or size) for size in device.gpu_sizes()]
     if len(sizes) < 2:
         return {}
     needs = registry.memory_plan(chosen).needs()
@@ -68,7 +90,7 @@ def plan(needs: dict[str, MemoryNeed], ranks: dict[str, int], splittable: Collec
             if _fits([*held[emptiest[size - 1]], need], gpus[emptiest[size - 1]]):
                 break
             size *= 2
-            need = MemoryNeed(need.fixed // 2, need.per_position // 2)
+            need = need._replace(fixed=need.fixed // 2, per_position=need.per_position // 2)
         for gpu in emptiest[:size]:
             held[gpu].append(need)
         found[stage] = {"devices": ",".join(map(str, sorted(emptiest[:size])))}
@@ -77,4 +99,4 @@ def plan(needs: dict[str, MemoryNeed], ranks: dict[str, int], splittable: Collec
 
 
 def _fits(needs: list[MemoryNeed], gpu_bytes: int) -> bool:
-    return memory.spare(needs, gpu_bytes) >= MIN_CACHE_TOKENS * sum(need.per_position for need in needs)
+    return memory.fits(needs, gpu_bytes, memory.ROOMY_POSITIONS)

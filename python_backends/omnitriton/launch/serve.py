@@ -92,14 +92,15 @@ def serve(
         listen(options.host, port).close()
     proxies.exempt(options.host)
     checks.check(settings)
+    if place:
+        settings = placement.placed(settings)
+    placement.check_cards(settings)
     for chain in CHAIN_OF.values():
         family = registry.family_of(chain.stages[0], settings)
         family.download()
         capabilities = family.capabilities
         if capabilities.model:
             say(f"Loading {capabilities.model} ({capabilities.family}{', random weights' * settings.dummy})")
-    if place:
-        settings = placement.placed(settings)
     for line in placement.describe(settings):
         say(line)
     addresses = [

@@ -1,24 +1,28 @@
 """The Llama-style transformer over a paged cache: thinkers, talkers, code predictors and codecs."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.kernels.operands import Epilogue, Experts, Heads, Layout, Linear
+from omnitriton.kernels.operands import Epilogue, Experts, Heads, Layout, Linear, Matrix
+from omnitriton.layers.matrices import combined, with_gain
 from omnitriton.layers.rotary import FULL_ATTENTION, Rotary, RotaryByLayer, paired_order
 from omnitriton.layers.sharding import check_split, share
 from omnitriton.layers.weights import ALL, Weights
 from omnitriton.ops.device import Device, Sharding
 from omnitriton.ops.plain import PlainOps
+from omnitriton.ops.quantised import dense
 from omnitriton.protocol.errors import SetupError
 
 ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}  # transformers' name for each gate's
+
+M = TypeVar("M", bound=Matrix)
 
 
 @dataclass(frozen=True)
@@ -86,6 +90,18 @@ class Decoder:
     def bytes_per_position(self) -> int:
         return len(self.layers) * 2 * self.heads.kv_count * self.heads.width * self.device.dtype.itemsize
 
+    @property
+    def bytes_per_step_token(self) -> int:
+        """Of the activations that are alive at once."""
+        return max(map(_activations, self.layers)) * self.device.dtype.itemsize
+
+    @property
+    def widened_bytes(self) -> int:
+        """Of the largest quantised matrix, when a large step has it whole."""
+        mlps = [matrix for layer in self.layers if isinstance(layer.mlp, tuple) for matrix in layer.mlp]
+        sizes = [each.weight.numel() for each in (self.layers[0].qkv, *mlps) if each.quantised is not None]
+        return max(sizes, default=0) * self.device.dtype.itemsize
+
     def new_cache(self, slots: int) -> list[Tensor]:
         return list(self.device.empty(len(self.layers), slots, 2, self.heads.kv_count, self.heads.width))
 
@@ -141,7 +157,7 @@ class Decoder:
     def _read(self, x: Tensor, normed: Tensor | None, layer: Linear, epilogue: Epilogue) -> Tensor:
         if normed is None:
             return self.device.ops.linear(x, layer, epilogue)
-        return self.device.ops.linear(normed, Linear(layer.weight, layer.bias, packed=layer.packed), epilogue)
+        return self.device.ops.linear(normed, replace(layer, eps=None), epilogue)
 
     def final_norm(self, x: Tensor) -> Tensor:
         return self.device.ops.normalise(x, self.norm[1]) * self.norm[0]
@@ -157,29 +173,31 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     split = weights.device.split
     parts = {name: share(size // head, split, head) for name, size in sizes.items()}
 
-    def scaled(name: str, weight: Tensor, bias: Tensor | None = None) -> Linear:
+    def scaled(name: str, weight: Matrix, bias: Tensor | None = None) -> Linear:
         if not variant.layer_scales:
             return weights.linear(weight, bias)
         scale = weights.take(f"{name}_layer_scale.scale", width)
-        return weights.linear(weight * scale[:, None], None if bias is None else bias * scale)
+        return weights.linear(dense(weight, scale.dtype) * scale[:, None], None if bias is None else bias * scale)
 
     def gain(name: str) -> Tensor:
         return _gain(weights / f"{name}_layernorm", width, variant)
 
-    def projections(kind: str, *shape: int) -> Tensor:
-        q, k, v = _projections(attention, sizes, parts, kind, shape, "qkv" * variant.joined_projections)
+    def joined(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if (order := paired_order(config, head)) is not None:
             q, k = (each.unflatten(0, (-1, head))[:, order].flatten(0, 1) for each in (q, k))
         return torch.cat([q, k, v])
 
-    qkv_bias = projections("bias") if biased or variant.qkv_bias else None
-    qkv = weights.linear(projections("weight", width), qkv_bias, (gain("input"), eps))
+    saved_as = "qkv" * variant.joined_projections
+    has_bias = biased or variant.qkv_bias
+    qkv_bias = joined(*_projections(attention.take, sizes, parts, "bias", (), saved_as)) if has_bias else None
+    projections = _projections(attention.matrix, sizes, parts, "weight", (width,), saved_as)
+    qkv = weights.linear(combined(joined, projections, weights.device.dtype), qkv_bias, (gain("input"), eps))
     gains = _head_gains(attention, config, variant) if variant.head_norms else None
     window = None if index in variant.full_layers else variant.window
     counts = config.num_attention_heads // split.size, max(1, config.num_key_value_heads // split.size)
     heads = Heads(*counts, head, window, gains, eps, variant.gains_last)
     out_bias = attention.take("o_proj.bias", width) if biased and not split.rank else None
-    out = scaled("self_attn", attention.take("o_proj.weight", width, sizes["q"], part=(ALL, parts["q"])), out_bias)
+    out = scaled("self_attn", attention.matrix("o_proj.weight", width, sizes["q"], part=(ALL, parts["q"])), out_bias)
     norm = gain("pre_feedforward" if variant.branch_norms else "post_attention"), eps
     if variant.shared_expert or _is_sparse(config, index):
         return Layer(qkv, heads, out, _experts(weights / "mlp", config, variant, norm))
@@ -201,17 +219,17 @@ def _head_gains(attention: Weights, config: Any, variant: DecoderVariant) -> Ten
 
 
 def _projections(
-    weights: Weights, sizes: dict[str, int], parts: dict[str, slice], kind: str, shape: tuple[int, ...], joined: str
-) -> list[Tensor]:
+    read: Callable[..., M], sizes: dict[str, int], parts: dict[str, slice], kind: str, shape: Sequence[int], joined: str
+) -> list[M]:
     """This rank's rows of each one's weight or bias. With `joined`, they are saved end to end under that name."""
     if not joined:
-        return [weights.take(f"{name}_proj.{kind}", size, *shape, part=(parts[name],)) for name, size in sizes.items()]
+        return [read(f"{name}_proj.{kind}", size, *shape, part=(parts[name],)) for name, size in sizes.items()]
     found = []
     first = 0
     for name, size in sizes.items():
         rows = range(first, first + size)[parts[name]]
         own = slice(rows.start, rows.stop)
-        found.append(weights.take(f"{joined}_proj.{kind}", sum(sizes.values()), *shape, part=(own,)))
+        found.append(read(f"{joined}_proj.{kind}", sum(sizes.values()), *shape, part=(own,)))
         first += size
     return found
 
@@ -219,8 +237,16 @@ def _projections(
 def _active_weights(layer: Layer) -> int:
     """That one token is multiplied by."""
     mlp = layer.mlp
-    down = (mlp.top_k + mlp.shared) * mlp.down[0].numel() if isinstance(mlp, Experts) else mlp[1].weight.numel()
+    down = (mlp.top_k + mlp.shared) * mlp.down[0].shape.numel() if isinstance(mlp, Experts) else mlp[1].weight.numel()
     return layer.qkv.weight.numel() + layer.out.weight.numel() + 3 * down
+
+
+def _activations(layer: Layer) -> int:
+    """For one token."""
+    mlp = layer.mlp
+    width, inner = mlp.down.shape[1:] if isinstance(mlp, Experts) else mlp[1].weight.shape
+    in_mlp = (mlp.top_k + mlp.shared) * (inner + width) if isinstance(mlp, Experts) else 3 * inner
+    return 4 * width + 2 * layer.qkv.weight.shape[0] + in_mlp
 
 
 def _is_sparse(config: Any, index: int) -> bool:
@@ -233,11 +259,12 @@ def _alternate(gate: Tensor, up: Tensor) -> Tensor:
     return torch.stack([gate, up], -2).flatten(-3, -2)
 
 
-def _mlp(weights: Weights, width: int, inner: int, joined: bool = False) -> tuple[Tensor, Tensor]:
+def _mlp(weights: Weights, width: int, inner: int, joined: bool = False) -> tuple[Matrix, Matrix]:
     own = share(inner, weights.device.split)
     sizes = {"gate": inner, "up": inner}
-    gate, up = _projections(weights, sizes, dict.fromkeys(sizes, own), "weight", (width,), "gate_up" * joined)
-    return _alternate(gate, up), weights.take("down_proj.weight", width, inner, part=(ALL, own))
+    halves = _projections(weights.matrix, sizes, dict.fromkeys(sizes, own), "weight", (width,), "gate_up" * joined)
+    up = combined(_alternate, halves, weights.device.dtype)
+    return up, weights.matrix("down_proj.weight", width, inner, part=(ALL, own))
 
 
 def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple[Tensor, float]) -> Experts:
@@ -247,23 +274,23 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
     router = weights.take("gate.weight", count, width)
     split = weights.device.split
     which, rows = (share(count, split), ALL) if split.by_expert else (ALL, share(inner, split))
-    up = _alternate(
-        *(
-            weights.stack(f"experts.{{}}.{name}_proj.weight", count, inner, width, part=(which, rows))
-            for name in ("gate", "up")
-        )
-    )
-    down = weights.stack("experts.{}.down_proj.weight", count, width, inner, part=(which, ALL, rows))
+    dtype = weights.device.dtype
+    halves = [
+        weights.matrices(f"experts.{{}}.{name}_proj.weight", count, inner, width, part=(which, rows))
+        for name in ("gate", "up")
+    ]
+    up = combined(_alternate, halves, dtype)
+    del halves
+    down = weights.matrices("experts.{}.down_proj.weight", count, width, inner, part=(which, ALL, rows))
     here, _, inner = down.shape
     if variant.shared_expert:  # cut into pieces of the routed experts' size, so that the same kernels run it
-        shared_up, shared_down = _mlp(weights / "shared_expert", width, config.shared_expert_intermediate_size)
-        padding = -shared_down.shape[1] % inner
-        up = torch.cat([up, F.pad(shared_up, (0, 0, 0, 2 * padding)).view(-1, 2 * inner, width)])
-        down = torch.cat([down, F.pad(shared_down, (0, padding)).view(width, -1, inner).transpose(0, 1)])
+        shared_up, shared_down = _shared_pieces(weights / "shared_expert", config, inner)
+        up = combined(lambda *each: torch.cat(each), [up, shared_up], dtype)
+        down = combined(lambda *each: torch.cat(each), [down, shared_down], dtype)
         router = torch.cat([router, weights.take("shared_expert_gate.weight", 1, width)])
     return Experts(
         weights.linear(router, norm=norm),
-        up.mul_(norm[0]),
+        up.mul_(norm[0]) if isinstance(up, Tensor) else with_gain(up, norm[0]),
         down,
         top_k=config.num_experts_per_tok,
         shared=len(up) - here,
@@ -271,3 +298,13 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
         counts=weights.device.zeros(len(up), dtype=torch.int32),
         first=which.start or 0,
     )
+
+
+def _shared_pieces(weights: Weights, config: Any, inner: int) -> tuple[Matrix, Matrix]:
+    width = config.hidden_size
+    plain = weights.on(replace(weights.device, quantisation=None))
+    up, down = (dense(each, plain.device.dtype) for each in _mlp(plain, width, config.shared_expert_intermediate_size))
+    padding = -down.shape[1] % inner
+    up = F.pad(up, (0, 0, 0, 2 * padding)).view(-1, 2 * inner, width)
+    down = F.pad(down, (0, padding)).view(width, -1, inner).transpose(0, 1)
+    return weights.quantised(up), weights.quantised(down)

@@ -35,15 +35,17 @@ class Projection(nn.Module):
         super().__init__()
         self._projections = projections
         self.quantised = large and projections.fp8
-        matrix = torch.cat([part.weight.detach().to(projections.weight_device) for part in parts])
+        made_on = projections.place if self.quantised else projections.weight_device
+        matrix = torch.cat([part.weight.detach().to(made_on) for part in parts])
         scales = None
         if self.quantised:
             matrix, scales = JointOps().quantise(matrix)
         biases = [part.bias.detach().to(projections.weight_device) for part in parts if part.bias is not None]
-        self.matrix = nn.Parameter(matrix, requires_grad=False)
+        self.matrix = nn.Parameter(matrix.to(projections.weight_device), requires_grad=False)
         self.bias = nn.Parameter(torch.cat(biases), requires_grad=False) if biases else None
         self._scales = None if scales is None else scales.T.to(projections.place)
         self.width = len(matrix)
+        self._widens = self.quantised and not multiplies_fp8(projections.place)
         self._adapters = _adapters(parts, projections.place)
 
     def forward(self, x: Tensor, out: Tensor | None = None, gelu: Literal["before", "after"] | None = None) -> Tensor:
@@ -51,7 +53,7 @@ class Projection(nn.Module):
         adapters = self._adapters.get(self._projections.lora)
         if gelu == "after" and x.is_cuda and self.bias is not None and not (adapters or self.quantised):
             return torch._addmm_activation(self.bias, x, self.matrix.T, use_gelu=True)
-        if gelu == "before" and (adapters or not self.quantised):
+        if gelu == "before" and (adapters or self._widens or not self.quantised):
             rows = F.gelu(rows, approximate="tanh")
             gelu = None
         y = self._quantised_product(rows, gelu == "before", out) if self.quantised else self._product(rows, out)
@@ -66,6 +68,9 @@ class Projection(nn.Module):
 
     def _quantised_product(self, x: Tensor, gelu: bool, out: Tensor | None) -> Tensor:
         assert self._scales is not None
+        if self._widens:
+            y = torch.mm(x, self.matrix.to(x.dtype).T, out=out).mul_(self._scales)
+            return y if self.bias is None else y.add_(self.bias)
         small, scales = self._projections.ops.quantise(x.contiguous(), gelu)
         if x.is_cuda:
             return torch._scaled_mm(
@@ -73,6 +78,11 @@ class Projection(nn.Module):
             )
         y = small.float() @ self.matrix.float().T * scales * self._scales + (0 if self.bias is None else self.bias)
         return y.to(x.dtype) if out is None else out.copy_(y)
+
+
+def multiplies_fp8(place: torch.device) -> bool:
+    """An older card only keeps the weights in FP8. A CPU imitates a newer one."""
+    return place.type != "cuda" or torch.cuda.get_device_capability(place) >= (8, 9)
 
 
 def _adapters(parts: tuple[Any, ...], place: torch.device) -> dict[str | None, list[tuple[int, Tensor, Tensor]]]:

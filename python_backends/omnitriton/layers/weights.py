@@ -7,8 +7,10 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from omnitriton.kernels.operands import Linear
+from omnitriton.kernels.operands import Linear, Matrix, QuantisedMatrix
+from omnitriton.layers.matrices import with_gain
 from omnitriton.ops.device import Device, Sharding
+from omnitriton.ops.quantised import quantise
 
 Part = tuple[slice, ...]
 ALL = slice(None)
@@ -24,6 +26,7 @@ class Weights:
         self.device = device
         self._prefix = ""
         self._renamed = "", ""
+        self._keeps_saved_form = False
 
     def __truediv__(self, part: str | int) -> "Weights":
         scoped = copy.copy(self)
@@ -42,8 +45,14 @@ class Weights:
         return renamed
 
     def unsplit(self) -> "Weights":
-        """For a decoder that rank 0 runs alone."""
-        return self.on(replace(self.device, split=Sharding()))
+        """For a small decoder that rank 0 runs alone, and that is never quantised."""
+        return self.on(replace(self.device, split=Sharding(), quantisation=None))
+
+    def in_saved_form(self) -> "Weights":
+        """Its `matrix` and `matrices` leave a quantised checkpoint's as they are."""
+        keeping = copy.copy(self)
+        keeping._keeps_saved_form = True
+        return keeping
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """`shape` is the whole tensor's. With `part`, only that is read."""
@@ -53,10 +62,30 @@ class Weights:
         """The tensors whose names are `pattern` with each index in place of `{}`."""
         return self._get([self._prefix + pattern.format(index) for index in range(count)], shape, part)
 
-    def linear(self, weight: Tensor, bias: Tensor | None = None, norm: tuple[Tensor, float] | None = None) -> Linear:
+    def matrix(self, name: str, *shape: int, part: Part = ()) -> Matrix:
+        """As `take`, for one that may be quantised."""
+        return self.matrices(name, 1, *shape, part=(ALL, *part))[0]
+
+    def matrices(self, pattern: str, count: int, *shape: int, part: Part = ()) -> Matrix:
+        """As `stack`, likewise."""
+        if not self._keeps_saved_form:
+            return self.quantised(self.stack(pattern, count, *shape, part=part or (ALL,)))
+        names = self._on_disk([self._prefix + pattern.format(index) for index in range(count)])
+        return self.quantised(self._read_saved_form(names, shape, part or (ALL,)))
+
+    def quantised(self, matrix: Matrix) -> Matrix:
+        """If the stage asks for that."""
+        scheme = self.device.quantisation
+        return quantise(matrix, scheme) if scheme and isinstance(matrix, Tensor) else matrix
+
+    def linear(self, weight: Matrix, bias: Tensor | None = None, norm: tuple[Tensor, float] | None = None) -> Linear:
         """`norm` is the gain and epsilon of an RMS norm before the product."""
-        weight = weight if norm is None else weight * norm[0]
-        return self.device.ops.prepared(Linear(weight.contiguous(), bias, norm[1] if norm else None))
+        weight = weight if norm is None else with_gain(weight, norm[0])
+        eps = norm[1] if norm else None
+        if isinstance(weight, QuantisedMatrix):
+            shape = torch.empty(weight.shape, device="meta")
+            return self.device.ops.prepared(Linear(shape, bias, eps, quantised=weight))
+        return self.device.ops.prepared(Linear(weight.contiguous(), bias, eps))
 
     def fill(self, module: torch.nn.Module, on_disk: Callable[[str], str | None] = str) -> None:
         """Loads a transformers module. `on_disk` gives each tensor's saved name, or None if it is not needed."""
@@ -65,8 +94,16 @@ class Weights:
                 tensor.copy_(self.take(saved, *tensor.shape))
 
     def _get(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        return self._read_plain(self._on_disk(names), shape, part)
+
+    def _on_disk(self, names: Sequence[str]) -> list[str]:
         usual, saved = self._renamed
-        names = [saved + name.removeprefix(usual) if name.startswith(usual) else name for name in names]
+        return [saved + name.removeprefix(usual) if name.startswith(usual) else name for name in names]
+
+    def _read_saved_form(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Matrix:
+        return self._read_plain(names, shape, part)
+
+    def _read_plain(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
         return self._read(names, shape) if all(cut == ALL for cut in part) else self._read_part(names, shape, part)
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:

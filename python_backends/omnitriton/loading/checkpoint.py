@@ -66,17 +66,6 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             raise SetupError(f"{self.name} has no readable {file}: {error}") from None
 
-    def refuse_quantised(self) -> None:
-        """Its integers or 8-bit floats would be read as plain weights, without their scales."""
-        try:
-            config = self.json("config.json")
-        except SetupError:  # a family that needs one says so itself
-            return
-        found = config.get("quantization_config") or (config.get("text_config") or {}).get("quantization_config")
-        if isinstance(found, dict) and not self.dummy:
-            method = found.get("quant_method", "an unnamed method")
-            raise SetupError(f"{self.name} is quantised ({method}), which is not supported: use its 16-bit original")
-
     def has(self, *files: str) -> bool:
         return any((self.folder / file).exists() for file in files)
 

@@ -1,11 +1,12 @@
 """What the stages of a repository need of each GPU, and so how much of one a stage may take for its cache."""
 
+import logging
 from collections import defaultdict
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from omnitriton.loading import memory
-from omnitriton.loading.memory import GIB, IDLE_STEP_TOKENS, STEP_TOKENS, MemoryNeed
+from omnitriton.loading.memory import GIB, IDLE_STEP_TOKENS, ROOMY_POSITIONS, STEP_TOKENS, MemoryNeed
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.settings import Settings
@@ -13,10 +14,42 @@ from omnitriton.protocol.topology import SETTING_OF, replica_name
 
 devices = lazy("omnitriton.ops.device")
 psutil = lazy("psutil")
-
-PER_STEP_TOKEN = 1 << 17  # a larger step than the usual takes this many bytes more for each token
+logger = logging.getLogger(__name__)
 
 NeedOn = Callable[[Any], MemoryNeed]  # from a `Device`
+
+
+class Economy(NamedTuple):
+    """What is given up under `gpu_memory`, if the stages do not fit with that many positions in each cache."""
+
+    setting: str  # it is only for a server with that checkpoint
+    positions: int
+    changes: dict[str, Any]
+
+
+ECONOMIES = (
+    Economy("image_model", ROOMY_POSITIONS, {"vae_use_tiling": True}),
+    Economy("model", ROOMY_POSITIONS, {"max_num_seqs": 32}),
+    Economy("image_model", ROOMY_POSITIONS, {"enable_cpu_offload": True}),
+    Economy("model", ROOMY_POSITIONS // 2, {"max_num_seqs": 16, "max_num_batched_tokens": STEP_TOKENS}),
+    Economy("model", ROOMY_POSITIONS // 2, {"max_model_len": ROOMY_POSITIONS // 2}),
+)
+
+
+class Process(NamedTuple):
+    stage: str
+    name: str  # with its replica and its rank
+    need: MemoryNeed
+
+
+class Card(NamedTuple):
+    number: int
+    size: int  # the bytes that we may use
+    processes: list[Process]
+
+    @property
+    def needs(self) -> list[MemoryNeed]:
+        return [process.need for process in self.processes]
 
 
 class MemoryPlan:
@@ -25,10 +58,14 @@ class MemoryPlan:
     Stages load at the same time, so each process works out the same plan from the settings and the configs.
     """
 
-    def __init__(self, settings: Settings, declared: Callable[[str], NeedOn | None]) -> None:
-        """`declared` asks a stage's family. It gives None for a stage that is not on a device."""
+    def __init__(self, settings: Settings, declared: Callable[[str], NeedOn | None], assumed: bool = False) -> None:
+        """`declared` asks a stage's family. It gives None for a stage that is not on a device.
+
+        With `assumed`, the machine is not asked: it is taken to have enough GPUs of the size of `gpu_memory`.
+        """
         self._settings = settings
         self._declared = declared
+        self._assumed = assumed
         self._needs: dict[str, MemoryNeed | None] = {}
 
     def need(self, stage: str) -> MemoryNeed | None:
@@ -45,58 +82,99 @@ class MemoryPlan:
             if need := self.need(stage):
                 usual = IDLE_STEP_TOKENS if stage == "thinker" else STEP_TOKENS
                 largest = self._settings.of(stage).max_num_batched_tokens or usual
-                extra = max(0, largest - STEP_TOKENS) * PER_STEP_TOKEN * bool(need.per_position)
-                needs[stage] = need._replace(fixed=need.fixed + extra)
+                extra = max(0, largest - STEP_TOKENS) * need.per_step_token * bool(need.per_position)
+                needs[stage] = need._replace(working=need.working + extra)
         return needs
 
+    def cards(self, stage: str | None = None) -> list[Card]:
+        """The GPUs that have a process of that stage, or of any."""
+        found = defaultdict(list)
+        for own, need in self.needs().items():
+            for replica in range(self._settings.copies(own)):
+                for rank, place in enumerate(devices.places(self._settings.of(own), replica, self._assumed)):
+                    if place.type == "cuda":
+                        name = replica_name(own, replica) + f" (rank {rank})" * bool(rank)
+                        found[place.index].append(Process(own, name, need))
+        cards = [Card(index, self._size(index), processes) for index, processes in sorted(found.items())]
+        return [card for card in cards if stage in (None, *(process.stage for process in card.processes))]
+
+    def fits(self, positions: int) -> bool:
+        return all(memory.fits(card.needs, card.size, positions) for card in self.cards())
+
     def reserve(self, stage: str) -> int:
-        """`cache_bytes`, for a stage that is about to load. Only those with a cache or a DiT check the whole plan."""
+        """`cache_bytes`, for a stage that is about to load.
+
+        With no `gpu_memory`, only those with a cache or a DiT check the whole plan.
+        """
         need = self.need(stage)
         holds_dit = stage == "dit" and not self._settings.enable_cpu_offload
-        return self.cache_bytes(stage) if need and (need.per_position or holds_dit) else memory.HOST_CACHE
+        checks = need and (need.per_position or holds_dit or self._is_limited(stage))
+        return self.cache_bytes(stage) if checks else memory.HOST_CACHE
 
     def cache_bytes(self, stage: str) -> int:
         """The same for all its ranks and replicas. It fails if one of their devices is too small."""
         if not self._device(stage).is_cuda:
             self._check_host(stage)
             return memory.HOST_CACHE
-        shares = []
-        for place, processes in self._processes().items():
-            if names := [name for of, name, _ in processes if of == stage]:
-                needs = {name: need for _, name, need in processes}
-                largest, _, _ = max(processes, key=lambda each: each[2])
-                ranks = self._settings.of(largest).ranks
-                shares.append(memory.cache_bytes(names[0], needs, devices.gpu_sizes()[place.index], ranks))
-        return min(shares, default=memory.HOST_CACHE)
-
-    def allowance(self, stage: str) -> int | None:
-        """What a stage with no cache may take of its card for a moment: its need, and all that no other stage has."""
-        need = self.need(stage)
-        if not need or not self._device(stage).is_cuda:
-            return None
-        unclaimed = [
-            memory.unclaimed([each for _, _, each in processes], devices.gpu_sizes()[place.index])
-            for place, processes in self._processes().items()
-            if any(of == stage for of, _, _ in processes)
-        ]
-        return need.fixed + min(unclaimed)
+        return min((self._share(stage, card) for card in self.cards(stage)), default=memory.HOST_CACHE)
 
     def cache_positions(self, stage: str) -> int:
         need = self.need(stage)
         assert need
         return self.cache_bytes(stage) // need.per_position
 
-    def _device(self, stage: str) -> Any:
-        return devices.Device.open(self._settings.of(stage))
+    def resident_bytes(self, stage: str) -> int:
+        """Of its weights that would otherwise be streamed from the host."""
+        need = self.need(stage)
+        if not need or not need.streamed:
+            return 0
+        return min((memory.resident_bytes(card.needs, card.size) for card in self.cards(stage)), default=0)
 
-    def _processes(self) -> dict[Any, list[tuple[str, str, MemoryNeed]]]:
-        """For each device: their stage, their name and their need."""
-        found = defaultdict(list)
-        for stage, need in self.needs().items():
-            for replica in range(self._settings.copies(stage)):
-                for rank, place in enumerate(devices.places(self._settings.of(stage), replica)):
-                    found[place].append((stage, replica_name(stage, replica) + f" (rank {rank})" * bool(rank), need))
-        return found
+    def allowance(self, stage: str) -> int | None:
+        """What a stage's tensors may take of its card for a moment, without its cache.
+
+        That is its need, and of what no stage has, all or under `gpu_memory` an equal share.
+        """
+        if not self.need(stage) or not self._device(stage).is_cuda:
+            return None
+        need = self.needs()[stage]
+        unclaimed = min(
+            memory.unclaimed(card.needs, card.size) // (len(card.processes) if self._settings.gpu_memory else 1)
+            for card in self.cards(stage)
+        )
+        return need.fixed + need.working + self.resident_bytes(stage) + unclaimed
+
+    def enforce(self, stage: str) -> None:
+        """For a stage that has loaded. Under `gpu_memory`, work that needs more than its share fails from now on."""
+        if not self.need(stage) or not self._is_limited(stage):
+            return
+        device = self._device(stage)
+        share = (self.allowance(stage) or 0) + self.cache_bytes(stage)
+        held = device.held_bytes()
+        if held > share:
+            logger.warning("the %s holds %.2f GiB, and its share of gpu_memory is %.2f", stage, held / GIB, share / GIB)
+        device.limit(max(share, held + memory.WORKING * (held > share)))
+
+    def _is_limited(self, stage: str) -> bool:
+        return bool(self._settings.gpu_memory) and self._device(stage).is_cuda
+
+    def _device(self, stage: str) -> Any:
+        settings = self._settings.of(stage)
+        return devices.Device.assumed(settings) if self._assumed else devices.Device.open(settings)
+
+    def _size(self, index: int) -> int:
+        limit = self._settings.gpu_bytes
+        if limit and self._assumed:
+            return limit
+        usable = devices.gpu_sizes()[index] - memory.HEADROOM
+        return min(limit or usable, usable)
+
+    def _share(self, stage: str, card: Card) -> int:
+        name = next(process.name for process in card.processes if process.stage == stage)
+        needs = {process.name: process.need for process in card.processes}
+        largest = max(card.processes, key=lambda process: process.need)
+        ranks = self._settings.of(largest.stage).ranks
+        return memory.cache_bytes(name, needs, card.size, ranks, card.size == self._settings.gpu_bytes)
 
     def _check_host(self, stage: str) -> None:
         processes = self._settings.of(stage).ranks * self._settings.copies(stage)

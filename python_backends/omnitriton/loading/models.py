@@ -12,11 +12,15 @@ from transformers import AutoConfig
 from omnitriton.layers.weights import Weights
 from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
-from omnitriton.loading.memory import MemoryNeed
+from omnitriton.loading.memory import MIB, STEP_TOKENS, MemoryNeed
+from omnitriton.loading.quantised_weights import QuantisedWeights
+from omnitriton.loading.quantization_config import read_quantization_config
 from omnitriton.loading.weights import AdaptedWeights, MetaWeights, RandomWeights, SavedWeights
 from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.settings import Settings
+
+ENGINE = 256 * MIB  # its graphs, its logits and the matrix library's workspaces
 
 
 def read_config(checkpoint: Checkpoint) -> Any:
@@ -33,9 +37,12 @@ def open_weights(
     checkpoint: Checkpoint, settings: Settings, subfolder: str = "", adapter: Adapter | None = None
 ) -> Weights:
     device = open_device(settings)
+    config = read_quantization_config(checkpoint)
     if checkpoint.dummy:
-        return RandomWeights(device)
+        return RandomWeights(device, config)
     files = checkpoint.weight_files(subfolder)
+    if config:
+        return QuantisedWeights(device, files, config)
     return AdaptedWeights(device, files, adapter) if adapter else SavedWeights(device, files)
 
 
@@ -53,8 +60,14 @@ def read_pickle(path: Path) -> dict[str, Any]:
         raise SetupError(f"{path} is damaged, or holds more than tensors ({type(error).__name__})") from None
 
 
-def model_need(build: Callable[[Weights], Any], device: Device) -> MemoryNeed:
-    """Of the engine's `Model` that `build` makes, which is given weights that hold no data."""
-    meta_weights = MetaWeights(device.dtype, device.split)
-    per_position = build(meta_weights).bytes_per_position
-    return MemoryNeed(meta_weights.size, per_position)
+def model_need(build: Callable[[Weights], Any], device: Device, checkpoint: Checkpoint | None = None) -> MemoryNeed:
+    """Of the engine's `Model` that `build` makes, which is given weights that hold no data.
+
+    With its `checkpoint`, they are as small as that says they are quantised.
+    """
+    config = read_quantization_config(checkpoint) if checkpoint else None
+    meta_weights = MetaWeights(device.dtype, device.split, device.quantisation, config)
+    model = build(meta_weights)
+    per_step_token = model.decoder.bytes_per_step_token
+    working = ENGINE + STEP_TOKENS * per_step_token + model.decoder.widened_bytes
+    return MemoryNeed(meta_weights.size, model.bytes_per_position, working, per_step_token)

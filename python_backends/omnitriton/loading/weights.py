@@ -10,11 +10,15 @@ import safetensors
 import torch
 from torch import Tensor
 
+from omnitriton.kernels.operands import Matrix, QuantisedMatrix
 from omnitriton.layers.weights import ALL, Part, Weights
 from omnitriton.loading.adapter import WEIGHTS, Adapter
+from omnitriton.loading.quantization_config import QuantizationConfig
 from omnitriton.ops.device import Device, Sharding
 from omnitriton.ops.plain import PlainOps
+from omnitriton.ops.quantised import quantise
 from omnitriton.protocol.errors import SetupError
+from omnitriton.protocol.quantisation import Scheme
 
 
 class SavedWeights(Weights):
@@ -87,7 +91,21 @@ def _part_shape(names: Sequence[str], shape: tuple[int, ...], part: Part) -> tor
     return torch.empty(len(names), *shape, device="meta")[part].shape
 
 
-class RandomWeights(Weights):
+class _UnsavedWeights(Weights):
+    """Its matrices are quantised as `config` says that the checkpoint's would be."""
+
+    def __init__(self, device: Device, config: QuantizationConfig | None = None) -> None:
+        super().__init__(device)
+        self._config = config
+
+    def _read_saved_form(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Matrix:
+        weights = self._read_plain(names, shape, part)
+        return (
+            quantise(weights, self._config.scheme) if self._config and names[0] not in self._config.plain else weights
+        )
+
+
+class RandomWeights(_UnsavedWeights):
     """For `--load-format dummy`. A name gives the same tensor in every stage and every run on the same device.
 
     The scales keep signals alive and embeddings dominant, so that routers spread tokens and audio does not clip.
@@ -107,16 +125,32 @@ class RandomWeights(Weights):
         return tensor.normal_(0, scale / math.sqrt(math.prod(shape[1:])), generator=generator)
 
 
-class MetaWeights(Weights):
+class MetaWeights(_UnsavedWeights):
     """Holds no data: it lists what a model asks for, to size it before anything is loaded."""
 
-    def __init__(self, dtype: torch.dtype, split: Sharding = Sharding()) -> None:  # noqa: B008
-        super().__init__(Device(torch.device("meta"), dtype, PlainOps(), split=split))
+    def __init__(
+        self,
+        dtype: torch.dtype,
+        split: Sharding = Sharding(),  # noqa: B008
+        quantisation: Scheme | None = None,
+        config: QuantizationConfig | None = None,
+    ) -> None:
+        device = Device(torch.device("meta"), dtype, PlainOps(), split=split, quantisation=quantisation)
+        super().__init__(device, config)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self._savings: list[int] = []  # by quantising, in bytes
 
     @property
     def size(self) -> int:
-        return sum(map(math.prod, self.shapes.values())) * self.device.dtype.itemsize
+        return sum(map(math.prod, self.shapes.values())) * self.device.dtype.itemsize - sum(self._savings)
+
+    def quantised(self, matrix: Matrix) -> Matrix:
+        group_bytes = self._config.group_bytes if self._config and isinstance(matrix, QuantisedMatrix) else 2
+        matrix = super().quantised(matrix)
+        if isinstance(matrix, QuantisedMatrix):
+            size = matrix.words.nbytes + matrix.scales.numel() * group_bytes
+            self._savings.append(matrix.shape.numel() * self.device.dtype.itemsize - size)
+        return matrix
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         self.shapes.update(dict.fromkeys(names, shape))

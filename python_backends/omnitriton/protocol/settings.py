@@ -1,6 +1,7 @@
 """The settings: config.pbtxt parameters, each of which an `OMNITRITON_<KEY>` variable overrides."""
 
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -22,10 +23,12 @@ SPLITS = {  # these only ever do, and only in these stages
     "cfg_parallel_size": ("dit",),
     "ulysses_degree": ("dit",),
 }
+QUANTISED_STAGES = ("thinker", "talker")  # that take `quantization`
 PER_STAGE = (
-    *(*SPLITS, "devices", "num_replicas", "dtype", "load_format", "step_timeout", "enforce_eager"),
+    *(*SPLITS, "quantization", "devices", "num_replicas", "dtype", "load_format", "step_timeout", "enforce_eager"),
     *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "max_cache_tokens", "enable_prefix_caching"),
 )
+UNITS = {"gib": 1 << 30, "mib": 1 << 20, "gb": 10**9, "mb": 10**6}
 
 
 class Limits(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True):
@@ -102,6 +105,8 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     # LoRA adapters of `model` and `speech_model`, which are merged as those load.
     adapter: str | None = None
     speech_adapter: str | None = None
+    quantization: Literal["none", "fp8", "int8"] = "none"  # of a stage's decoder, as it loads
+    gpu_memory: str | None = None  # of each card, for all our processes together
 
     def __post_init__(self) -> None:
         if not all(alias and target for alias, target in self.aliases.items()):
@@ -116,6 +121,10 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
             for key in own.keys() & SPLITS.keys():
                 if stage not in SPLITS[key] and own[key] not in (0, 1):
                     raise ValueError(f"{key}: the {stage} cannot be split that way; {', '.join(SPLITS[key])} can")
+            if own.get("quantization", "none") != "none" and stage not in QUANTISED_STAGES:
+                raise ValueError(f"quantization: the {stage} takes none; the thinker and the talker do")
+        if self.gpu_memory is not None and not self.gpu_bytes:
+            raise ValueError(f"gpu_memory: expected a size such as 20GiB or 7500MiB, not {self.gpu_memory!r}")
         msgspec.json.decode(self.default_sampling_parameters, type=Parameters)
         msgspec.json.decode(self.default_draw_parameters, type=DiffusionParameters)
         self._check_llm()
@@ -139,6 +148,13 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
             raise ValueError("llm_tokenizer: a grpc:// LLM, and no other, needs the checkpoint with its chat template")
         if not self.model:
             raise ValueError("llm_url: this server has only an image model; name a speech model too")
+
+    @property
+    def gpu_bytes(self) -> int | None:
+        size = re.fullmatch(
+            rf"([0-9]{{1,9}}(?:\.[0-9]+)?) *({'|'.join(UNITS)})", (self.gpu_memory or "").strip().lower()
+        )
+        return int(float(size[1]) * UNITS[size[2]]) if size else None
 
     @property
     def llm_in_triton(self) -> bool:
@@ -217,7 +233,8 @@ def _pairs(text: str) -> dict[str, str]:
 
 
 BUILT = ("replica", "chains")  # only `build` sets these
-VARIABLES = {key: f"OMNITRITON_{key.upper()}" for key in Settings.__struct_fields__ if key not in (*SPLITS, *BUILT)}
+STAGED = (*SPLITS, "quantization")  # only `stages` sets these
+VARIABLES = {key: f"OMNITRITON_{key.upper()}" for key in Settings.__struct_fields__ if key not in (*STAGED, *BUILT)}
 
 
 def from_environment() -> dict[str, str]:

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory_plan import MemoryPlan
+from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.settings import Settings
 
@@ -51,5 +52,11 @@ class StageContext(Generic[F]):
     ) -> "Engine":
         """`sequences` run at once, unless the operator sets `max_num_seqs`. For `elastic`, see `step_budget`."""
         settings = replace(self.settings, max_num_seqs=self.settings.max_num_seqs or sequences)
+        asked = (settings.max_cache_tokens or 0) * model.bytes_per_position
+        if settings.gpu_memory and model.device.is_cuda and asked > self.cache_bytes:
+            most = self.cache_bytes // model.bytes_per_position
+            raise SetupError(
+                f"max_cache_tokens: gpu_memory leaves room for {most}, and not {settings.max_cache_tokens}"
+            )
         cache_bytes = min(self.cache_bytes, max_cache_bytes or self.cache_bytes)
         return _engine.Engine(model, settings, max_positions, cache_bytes, elastic)

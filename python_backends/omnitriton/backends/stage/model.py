@@ -40,6 +40,7 @@ class Stage:
     def initialize(self, args: dict[str, str]) -> None:
         os.environ.update(ENVIRONMENT | os.environ)
         shared, own = triton_utils.configuration(args, "stage")
+        shared = registry.fitted(shared)
         self._name = own["stage"]
         family = registry.family_of(own["stage"], shared)
         chosen = shared.of(self._name)

@@ -39,6 +39,8 @@ class Cascade(Family):
             raise SetupError(f"{speaker.settings.model} is not a speech model")
         if speaker and speaker.capabilities.thinker_reads:
             raise SetupError(f"{speaker.settings.model} speaks only for its own thinker: serve it alone")
+        if str(checkpoint.json("config.json", required=False).get("model_type")).startswith("gemma3"):
+            self.float16_overflows = ("thinker",)
         self.speaker = speaker or Piper(settings, checkpoint)
         self.capabilities = replace(
             self.speaker.capabilities,

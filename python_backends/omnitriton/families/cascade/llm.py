@@ -60,6 +60,6 @@ def thinker_need(family: Family, device: Device) -> MemoryNeed:
     """A tied head is saved once and held twice, since the final norm is folded into it."""
     config = read_config(family.checkpoint)
     text = config.get_text_config()
-    need = model_need(lambda weights: chat_model(weights, config, set()), device)
+    need = model_need(lambda weights: chat_model(weights, config, set()), device, family.checkpoint)
     copied = text.vocab_size * text.hidden_size if getattr(text, "tie_word_embeddings", False) else 0
     return need._replace(fixed=need.fixed + copied * device.dtype.itemsize)

@@ -42,4 +42,4 @@ def code2wav(context: StageContext[CosyVoice3]) -> Worker:
 
 
 def code2wav_need(family: CosyVoice3, device: Device) -> MemoryNeed:
-    return MemoryNeed(flow_matching.NEED.fixed + family.settings.flow_cache_bytes)
+    return flow_matching.flow_need(device, family.settings.flow_cache_bytes)

@@ -23,7 +23,10 @@ PipelineClasses = lazy("omnitriton.families.pipelines.classes:PipelineClasses")
 
 
 def _whole_pipeline_need(family: Family, device: Any) -> MemoryNeed:
-    return components_need("dit", offloaded=component_classes(family.checkpoint))(family, device)
+    """Under `gpu_memory` a step may take no more than this, and a video's has several times a picture's tokens."""
+    need = components_need("dit", offloaded=component_classes(family.checkpoint))(family, device)
+    is_tight = family.settings.gpu_memory and "video" in family.capabilities.fronts
+    return need._replace(working=2 * need.working) if is_tight else need
 
 
 class Pipelines(Family):

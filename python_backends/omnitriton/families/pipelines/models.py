@@ -18,7 +18,7 @@ from omnitriton.families.pipelines.preprocessing import DENOISERS
 from omnitriton.layers.projection import Projection, ProjectionContext
 from omnitriton.ops.joint import JointOps
 from omnitriton.protocol.errors import SetupError
-from omnitriton.stages.diffusion.components import Components
+from omnitriton.stages.diffusion.components import Components, is_dit, repeated_blocks
 from omnitriton.stages.diffusion.parallel import attempt, check_ranks, start_ranks, step_ranks
 
 MISPLANNED = ("LTX2VideoTransformer3DModel",)  # diffusers has a plan to divide their sequences, which fails
@@ -47,7 +47,7 @@ class Models:
         self._thread = threading.local()
         self._check()
         components.add_loras(self.pipeline)
-        whole = self._settings.ulysses_degree == 1 and not self._settings.enable_cpu_offload
+        whole = self._settings.ulysses_degree == 1
         self.fused = whole and bool(self._dits) and all(map(wan.can_fuse, self._dits.values()))
         ops = components.device.ops if self.fused else JointOps()  # which the compiler can fuse
         for model in self._dits.values():
@@ -57,8 +57,10 @@ class Models:
                 wan.fuse(model, components.device.ops)
         if self.fused and "vae" in self.loaded:
             wan.use_channels_last(self.loaded["vae"])
-        for part in self.loaded.values():
-            if isinstance(part, torch.nn.Module):
+        for name, part in self.loaded.items():
+            if is_dit(name):
+                components.place_blocks(part, [*repeated_blocks(part).values()])
+            elif isinstance(part, torch.nn.Module):
                 components.place_model(part)
         if components.device.is_cuda:
             torch.backends.cuda.enable_cudnn_sdp(True)  # lengths repeat here, step after step

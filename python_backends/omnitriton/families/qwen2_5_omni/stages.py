@@ -23,7 +23,8 @@ def encoder(context: StageContext) -> Worker:
 
 
 def encoder_need(family: Family, device: Device) -> MemoryNeed:
-    return towers_need(lambda weights: ChunkedTowers(weights, read_config(family.checkpoint).thinker_config), device)
+    config = read_config(family.checkpoint).thinker_config
+    return towers_need(lambda weights: ChunkedTowers(weights, config), family.settings, device)
 
 
 def thinker(context: StageContext[Family]) -> Worker:
@@ -34,7 +35,8 @@ def thinker(context: StageContext[Family]) -> Worker:
 
 
 def thinker_need(family: Family, device: Device) -> MemoryNeed:
-    return model_need(lambda weights: ThinkerModel(weights, read_config(family.checkpoint)), device)
+    checkpoint = family.checkpoint
+    return model_need(lambda weights: ThinkerModel(weights, read_config(checkpoint)), device, checkpoint)
 
 
 def talker(context: StageContext[Family]) -> Worker:
@@ -60,4 +62,4 @@ def code2wav(context: StageContext[Family]) -> Worker:
 
 
 def code2wav_need(family: Family, device: Device) -> MemoryNeed:
-    return flow_matching.NEED
+    return flow_matching.flow_need(device)

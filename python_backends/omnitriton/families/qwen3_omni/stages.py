@@ -24,7 +24,8 @@ def encoder(context: StageContext) -> Worker:
 
 
 def encoder_need(family: Family, device: Device) -> MemoryNeed:
-    return towers_need(lambda weights: OmniTowers(weights, read_config(family.checkpoint).thinker_config), device)
+    config = read_config(family.checkpoint).thinker_config
+    return towers_need(lambda weights: OmniTowers(weights, config), family.settings, device)
 
 
 def thinker(context: StageContext) -> Worker:
@@ -37,7 +38,8 @@ def thinker(context: StageContext) -> Worker:
 
 
 def thinker_need(family: Family, device: Device) -> MemoryNeed:
-    return model_need(lambda weights: OmniThinkerModel(weights, read_config(family.checkpoint)), device)
+    checkpoint = family.checkpoint
+    return model_need(lambda weights: OmniThinkerModel(weights, read_config(checkpoint)), device, checkpoint)
 
 
 def talker(context: StageContext[Family]) -> Worker:

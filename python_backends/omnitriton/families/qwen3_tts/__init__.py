@@ -20,6 +20,7 @@ PRESETS = {  # as the model card describes them. Dylan and Eric speak dialects
 
 class Qwen3TTS(Family):
     takes_adapter = True
+    float16_overflows = ("talker",)
     model_types = ("qwen3_tts",)
     stages = stages_in("omnitriton.families.qwen3_tts.stages", "talker", "code2wav")
     presets = PRESETS

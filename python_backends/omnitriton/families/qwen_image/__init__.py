@@ -16,9 +16,11 @@ PLAIN = "QwenImagePipeline"
 EDIT = "QwenImageEditPipeline"
 EDIT_PLUS = "QwenImageEditPlusPipeline"
 FP8_WEIGHTS = r"transformer\..*(attn\.to_(q|k|v|out)|img_mlp)"
+MODULATIONS = r"transformer\..*_mod\."
 
 
 class QwenImage(Family):
+    float16_overflows = ("dit",)
     stages = {
         "ar": StageSpec(
             lazy("omnitriton.families.qwen_image.text_encoder:QwenPromptWorker"),
@@ -26,7 +28,7 @@ class QwenImage(Family):
         ),
         "dit": StageSpec(
             lazy("omnitriton.families.qwen_image.dit:QwenDit.build"),
-            components_need("dit", [], ["transformer"], FP8_WEIGHTS),
+            components_need("dit", [], ["transformer"], FP8_WEIGHTS, MODULATIONS),
         ),
         "vae": StageSpec(lazy("omnitriton.stages.diffusion.vae:VaeWorker"), components_need("vae", ["vae"])),
     }

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.quantization_config import read_quantization_config
 from omnitriton.protocol.settings import Settings
 
 
@@ -11,5 +12,5 @@ def transcriber_checkpoint(settings: Settings) -> Checkpoint:
     folder = Path(settings.transcriber)
     weightless = folder.is_dir() and not any(folder.glob("*.safetensors"))
     checkpoint = Checkpoint(settings.transcriber, settings.dummy and weightless)
-    checkpoint.refuse_quantised()
+    read_quantization_config(checkpoint)  # which refuses a kind that cannot be read
     return checkpoint

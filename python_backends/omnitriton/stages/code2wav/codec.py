@@ -21,7 +21,7 @@ from omnitriton.stages.worker import Port
 SOON = 0.3  # seconds of lead, below which a chunk is decoded at once
 NOW = 0.1  # seconds of lead, below which a chunk shares a call with first chunks
 REPLAYED = 72  # frames from which a stream that gave up its slot gets its state back: the attention's window
-ACTIVATIONS = memory.GIB * 3 // 4  # of the largest call
+ACTIVATIONS = memory.GIB // 2  # of the largest call, in 16 bits
 
 
 def codec_slots(settings: Settings) -> int:
@@ -33,7 +33,9 @@ def codec_need(build: Callable[[Weights], Codec], settings: Settings, device: De
     meta_weights = MetaWeights(device.dtype)
     transformer = build(meta_weights).transformer
     ring = ring_pages(transformer.heads.window or 0) * PAGE * transformer.bytes_per_position
-    return memory.MemoryNeed(meta_weights.size + codec_slots(settings) * ring + ACTIVATIONS)
+    return memory.MemoryNeed(
+        meta_weights.size + codec_slots(settings) * ring, working=ACTIVATIONS * device.dtype.itemsize // 2
+    )
 
 
 class CodecWorker(Code2WavWorker["_CodecJob"]):

@@ -14,6 +14,7 @@ from omnitriton.engine.flow_runner import FlowRunner, FlowWindow
 from omnitriton.engine.graphs import lengths_up_to
 from omnitriton.engine.window_runner import Window, WindowRunner
 from omnitriton.loading import memory
+from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Array, Capabilities, Code2WavRequest
 from omnitriton.stages.code2wav.flow_codec import FlowCodec
@@ -21,7 +22,8 @@ from omnitriton.stages.code2wav.prompt_cache import CachedPrompt, PromptCache
 from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_codes
 from omnitriton.stages.worker import Port
 
-NEED = memory.MemoryNeed(5 * memory.GIB)  # the published weights, the graphs, and the largest call's activations
+PARAMETERS = 384 * memory.MIB  # of the larger published flow, with its vocoder
+WORKING = 768 * memory.MIB  # its many graphs, and the largest call's activations
 MOST_PAGES = 256
 VOCODER_CALL = 600  # frames
 GRACE = 0.25  # seconds: a first chunk comes after those of listeners who have less than this in hand, at least
@@ -29,6 +31,10 @@ HORIZON = 0.5  # seconds: a new stream waits while those with less in hand have 
 STARTING_WORK = 3  # a stream's first two windows, as a multiple of its first
 CALLS_A_CHUNK = 3  # that a chunk may take once it is due: the one under way, another's, and its own
 RETRY = 0.01  # seconds until a new stream that has to wait is considered again
+
+
+def flow_need(device: Device, cache_bytes: int = 0) -> memory.MemoryNeed:
+    return memory.MemoryNeed(PARAMETERS * device.dtype.itemsize + cache_bytes, working=WORKING)
 
 
 class FlowCodecWorker(Code2WavWorker["_FlowJob"]):

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from omnitriton.loading.checkpoint import Checkpoint
-from omnitriton.loading.memory import GIB, MemoryNeed
+from omnitriton.loading.memory import GIB, STREAMING_SLOTS, MemoryNeed
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.messages import Capabilities, Medium
@@ -27,6 +27,10 @@ def component_classes(checkpoint: Checkpoint) -> dict[str, list[str]]:
 
 
 def download_components(checkpoint: Checkpoint) -> None:
+    for name in component_classes(checkpoint):
+        if checkpoint.json(f"{name}/config.json", required=False).get("quantization_config"):
+            instead = "name its 16-bit original, and set dit_quantization or gpu_memory"
+            raise SetupError(f"the {name} of {checkpoint.name} is quantised, which is not supported: {instead}")
     skipped = ["*.bin", "*.fp16.*", "*.onnx*", "*.msgpack", *["*.safetensors"] * checkpoint.dummy]
     checkpoint.fetch([f"{name}/*" for name in component_classes(checkpoint)], skipped)
 
@@ -60,15 +64,28 @@ def diffusion_capabilities(
 
 
 def components_need(
-    stage: str, resident: Iterable[str] = (), offloaded: Iterable[str] = (), fp8_weights: str = FP8_WEIGHTS
+    stage: str,
+    resident: Iterable[str] = (),
+    offloaded: Iterable[str] = (),
+    fp8_weights: str = FP8_WEIGHTS,
+    rarely_used: str = "$",
 ) -> Callable[[Any, Any], MemoryNeed]:
-    """A `StageSpec.need`. With `enable_cpu_offload`, only the `resident` components stay on the device."""
+    """A `StageSpec.need`. With `enable_cpu_offload`, only the `resident` components stay on the device, and under
+    `gpu_memory` some of a DiT's blocks. `rarely_used` matches the weights that are no part of those.
+    """
 
     def need(family: Any, device: Any) -> MemoryNeed:
         settings = family.settings
         components = Components(family.checkpoint, settings, device)
         names = [*resident, *(() if settings.enable_cpu_offload else offloaded)]
         room = GIB if stage == "vae" and settings.vae_use_tiling else WORKING_ROOM[stage]
-        return MemoryNeed(room * device.is_cuda + sum(components.size(name, fp8_weights) for name in names))
+        fixed = sum(components.size(name, fp8_weights) for name in names)
+        streamed = 0
+        for name in offloaded if settings.enable_cpu_offload else ():
+            if blocks := components.block_sizes(name, fp8_weights, rarely_used):
+                outside = components.size(name, fp8_weights, rarely_used) - sum(blocks)
+                fixed += outside + STREAMING_SLOTS * max(blocks)
+                streamed += sum(blocks)
+        return MemoryNeed(fixed, working=room * device.is_cuda, streamed=streamed if settings.gpu_memory else 0)
 
     return need

@@ -16,6 +16,7 @@ from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.settings import Settings
 from omnitriton.stages.context import StageContext
+from omnitriton.stages.diffusion.block_streaming import stream_blocks
 from omnitriton.stages.diffusion.checkpoint import INDEX, component_classes, download_components
 
 CPU = torch.device("cpu")
@@ -35,10 +36,12 @@ def find_class(library: str, name: str) -> Any:
 class Components:
     """Loads a checkpoint's models for one device, on the thread that loads the stage. It keeps none of them."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: Settings, device: Device) -> None:
+    def __init__(self, checkpoint: Checkpoint, settings: Settings, device: Device, room: int = 0) -> None:
+        """With offloading, `room` is the bytes of the device that a DiT's blocks may stay in."""
         self.checkpoint = checkpoint
         self.settings = settings
         self.device = device
+        self._room = room
         self.index = checkpoint.json(INDEX)
         self.pipeline_class: str = self.index["_class_name"]
         self.classes = component_classes(checkpoint)
@@ -50,7 +53,8 @@ class Components:
     def open(cls, context: StageContext) -> "Components":
         """On the stage's own device."""
         download_components(context.checkpoint)
-        return cls(context.checkpoint, context.settings, context.open_device())
+        room = context.plan.resident_bytes("dit") if context.settings.gpu_memory else 0
+        return cls(context.checkpoint, context.settings, context.open_device(), room)
 
     def kind(self, name: str) -> Any:
         if name not in self.classes:
@@ -65,7 +69,8 @@ class Components:
             if not issubclass(kind, nn.Module):
                 return kind.from_pretrained(folder)
             if self.settings.dummy:
-                return fill_randomly(self.empty_model(name, **options), self._dtype(kind), self.weight_device)
+                model = self.empty_model(name, **options)
+                return fill_randomly(model, self._dtype(kind), self.device.place, self.weight_device)
             return kind.from_pretrained(folder, dtype=self._dtype(kind), use_safetensors=True, **options).eval()
         except (OSError, ValueError) as error:
             raise SetupError(f"{folder} cannot be loaded: {error}") from None
@@ -83,15 +88,24 @@ class Components:
         """Of one of transformers' models."""
         return self.kind(name).config_class.from_pretrained(self.checkpoint.folder / name)
 
-    def size(self, name: str, fp8_weights: str) -> int:
-        """In bytes. `fp8_weights` matches the names of those that are quantised."""
+    def size(self, name: str, fp8_weights: str, skipped: str = "$") -> int:
+        """In bytes. `fp8_weights` matches the names of those that are quantised, and `skipped` of some to leave out."""
         if not issubclass(self.kind(name), nn.Module):
             return 0
+        return self._size(name, self.empty_model(name), name, fp8_weights, skipped)
+
+    def block_sizes(self, name: str, fp8_weights: str, skipped: str) -> list[int]:
+        """Likewise, of each block that `place_blocks` would be given."""
+        blocks = repeated_blocks(self.empty_model(name)) if is_dit(name) else {}
+        return [self._size(name, block, f"{name}.{path}", fp8_weights, skipped) for path, block in blocks.items()]
+
+    def _size(self, name: str, module: nn.Module, prefix: str, fp8_weights: str, skipped: str) -> int:
         fp8 = self.settings.dit_quantization == "fp8"
         usual = self._dtype(self.kind(name)).itemsize
         return sum(
             weight.numel() * (1 if fp8 and re.match(fp8_weights, path) else usual)
-            for path, weight in self.empty_model(name).named_parameters(name)
+            for path, weight in module.named_parameters(prefix)
+            if not re.match(skipped, path)
         )
 
     def place_model(self, model: Any) -> Any:
@@ -100,6 +114,13 @@ class Components:
             return model.to(self.device.place)
         pinned = {name: each.pin_memory() if self.device.is_cuda else each for name, each in model.state_dict().items()}
         return accelerate.cpu_offload(model, self.device.place, state_dict=pinned)
+
+    def place_blocks(self, model: Any, blocks: list[nn.Module]) -> Any:
+        """For a DiT. With offloading, its blocks that find no room are copied to the device while others run."""
+        if not self.settings.enable_cpu_offload or not blocks:
+            return self.place_model(model)
+        self._room = stream_blocks(model, blocks, self.device, self._room)
+        return model
 
     def pipeline(self, kind: Any = None, **components: Any) -> Any:
         """The checkpoint's pipeline, or one of another `kind`, with only these parts."""
@@ -129,21 +150,32 @@ class Components:
 
     def wants_fp8(self) -> bool:
         wanted = self.settings.dit_quantization == "fp8"
-        device = self.device
-        if (
-            wanted
-            and device.is_cuda
-            and (device.dtype != torch.bfloat16 or torch.cuda.get_device_capability() < (8, 9))
-        ):
-            raise SetupError("dit_quantization: fp8 needs bfloat16, and a card of compute capability 8.9 or later")
+        if wanted and self.device.is_cuda and self.device.dtype != torch.bfloat16:
+            raise SetupError("dit_quantization: fp8 needs bfloat16")
         return wanted
 
     def _dtype(self, kind: Any) -> torch.dtype:
         return torch.float32 if kind.__name__ == "AutoencoderKLWan" else self.device.dtype  # as its makers advise
 
 
-def fill_randomly(model: nn.Module, dtype: torch.dtype, place: torch.device) -> nn.Module:
-    """A name gives the same tensor in every stage and every run on the same device."""
+def is_dit(name: str) -> bool:
+    return name.startswith("transformer")
+
+
+def repeated_blocks(model: Any) -> dict[str, nn.Module]:
+    """The outermost, by their paths."""
+    found: dict[str, nn.Module] = {}
+    for path, module in model.named_modules():
+        is_inner = any(path.startswith(f"{outer}.") for outer in found)
+        if type(module).__name__ in getattr(model, "_repeated_blocks", ()) and not is_inner:
+            found[path] = module
+    return found
+
+
+def fill_randomly(
+    model: nn.Module, dtype: torch.dtype, place: torch.device, kept_on: torch.device | None = None
+) -> nn.Module:
+    """A name gives the same tensor in every stage and every run with the same `place`."""
     for name, empty in list(model.named_parameters(remove_duplicate=False)):
         tensor = torch.empty(empty.shape, dtype=dtype, device=place)
         generator = torch.Generator(place).manual_seed(zlib.crc32(name.encode()))
@@ -152,5 +184,5 @@ def fill_randomly(model: nn.Module, dtype: torch.dtype, place: torch.device) -> 
         else:
             tensor.normal_(0, empty[0].numel() ** -0.5, generator=generator)
         owner, _, leaf = name.rpartition(".")
-        setattr(model.get_submodule(owner), leaf, nn.Parameter(tensor, requires_grad=False))
+        setattr(model.get_submodule(owner), leaf, nn.Parameter(tensor.to(kept_on or place), requires_grad=False))
     return model

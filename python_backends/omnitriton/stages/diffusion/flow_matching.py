@@ -23,6 +23,7 @@ from omnitriton.stages.diffusion.parallel import check_ranks, check_tokens, star
 
 PATCH = 2  # latents along a token's side
 AHEAD = 16  # steps whose modulations are computed at once: their weights are up to a third of a model's
+AHEAD_OFFLOADED = 64  # when those weights have to be copied from the host
 # Groups of rows. References take the last group, which may be the picture's.
 TEXT = 0
 PICTURE = 1
@@ -69,11 +70,12 @@ class FlowMatchingWorker(DenoisingWorker[FlowRun]):
         super().__init__(components.settings, components.device)
         check_ranks(self.settings, model.config.num_attention_heads)
         self.model = model
+        self._ahead = AHEAD_OFFLOADED if self.settings.enable_cpu_offload else AHEAD
         self._scheduler = components.load("scheduler")
         ops = self.device.ops.for_joint_attention(self.device.dtype, model.config.attention_head_dim)
         self.projections = ProjectionContext(ops, self.device.place, components.weight_device, components.wants_fp8())
         blocks = [self.take_block(index, block) for index, block in enumerate(model.transformer_blocks)]
-        self.blocks = components.place_model(JointBlocks(blocks))
+        self.blocks = components.place_blocks(JointBlocks(blocks), [*blocks])
         self.shard = BlockShard(self.settings, self.blocks, self.projections)
         if self.device.split.rank:  # it keeps only its shard
             return
@@ -150,7 +152,7 @@ class FlowMatchingWorker(DenoisingWorker[FlowRun]):
             if run.latents is None:
                 self._begin(run)
             if not run.ahead:
-                run.ahead = list(zip(*self.modulations(run, run.times[run.done :][:AHEAD]), strict=True))
+                run.ahead = list(zip(*self.modulations(run, run.times[run.done :][: self._ahead]), strict=True))
         x = self._through_blocks(batch)
         starts = iter(rows.picture.start for rows in self.shard.sequences)
         flows = [self._velocity(run, [x[next(starts) :] for _ in run.branches]) for run in batch]

@@ -9,10 +9,14 @@ from omnitriton.layers.weights import Weights
 from omnitriton.loading.memory import GIB, MemoryNeed
 from omnitriton.loading.weights import MetaWeights
 from omnitriton.ops.device import Device
+from omnitriton.protocol.settings import Settings
 from omnitriton.stages.encoder.audio_tower import AudioEncoder
 from omnitriton.stages.encoder.vision_tower import VisionEncoder
 
-ACTIVATIONS = GIB * 3 // 2  # the graphs' scratch memory, a frame of 13 megapixels, and one of 4 beside it
+# In 16 bits:
+SCRATCH = GIB * 5 // 8  # of the graphs, and a frame of 4 megapixels beside the largest
+PER_TOKEN = 70 << 10  # of a picture
+LARGEST_PICTURE = 13_000  # tokens
 
 
 class Towers:
@@ -32,7 +36,9 @@ class Towers:
         raise NotImplementedError
 
 
-def towers_need(build: Callable[[Weights], Towers], device: Device) -> MemoryNeed:
+def towers_need(build: Callable[[Weights], Towers], settings: Settings, device: Device) -> MemoryNeed:
+    """No picture is encoded that is longer than the thinker's context."""
+    activations = SCRATCH + PER_TOKEN * min(LARGEST_PICTURE, settings.of("thinker").max_model_len)
     meta_weights = MetaWeights(device.dtype)
     build(meta_weights)
-    return MemoryNeed(meta_weights.size + ACTIVATIONS * device.dtype.itemsize // 2)
+    return MemoryNeed(meta_weights.size, working=activations * device.dtype.itemsize // 2)

@@ -44,7 +44,7 @@ COMPILE_WAIT = 1.0  # seconds between steps while only grammars are under way. E
 
 def language_model(weights: Weights, config: Any, variant: DecoderVariant, stops: set[int]) -> Model:
     shape = config.vocab_size, config.hidden_size
-    decoder = Decoder(weights / "model", config, variant)
+    decoder = Decoder(weights.in_saved_form() / "model", config, variant)
     table = weights.take("model.embed_tokens.weight", *shape)
     head = table if getattr(config, "tie_word_embeddings", False) else weights.take("lm_head.weight", *shape)
     bans = torch.zeros(config.vocab_size, dtype=torch.int8)
