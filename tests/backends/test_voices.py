@@ -1,5 +1,6 @@
 """Cloned voices: the store, the `voices` model and command, and voice chat in any voice."""
 
+import base64
 import json
 import multiprocessing
 import os
@@ -73,7 +74,12 @@ def test_what_is_not_a_name_is_refused(tmp_path, name):
 
 
 @pytest.mark.parametrize(
-    ("content", "message"), [('{"format": 2}', "stored in format 2"), ('{"form', "cannot be read")]
+    ("content", "message"),
+    [
+        ('{"format": 3}', "stored in format 3"),
+        ('{"form', "cannot be read"),
+        ('{"format": 2, "samples": "", "sample_rate": 0}', "cannot be read.*sample_rate"),
+    ],
 )
 def test_a_file_that_cannot_be_used_is_explained(tmp_path, content, message):
     (tmp_path / "me.json").write_text(content)
@@ -117,6 +123,26 @@ def test_a_stored_voice_is_its_clip_and_a_replaced_one_is_the_new_clip(reference
     assert_same_audio(say(reference_encoder, voice="alloy"), high, steps=1)
     assert_same_audio(say(reference_encoder, voice="nobody at all", ref_audio=LOW, ref_text="Hm."), low, steps=1)
     assert reference_encoder.client.status()["stages"]["talker"]["clips_encoded"] == encoded
+
+
+@pytest.mark.parametrize(("given", "kept"), [(44_100, 44_100), (96_000, 48_000), (4000, 8000)])
+def test_a_stored_voice_keeps_its_clips_rate(cloning, given, kept):
+    clip = files.wav(files.chirp(2, given), given)
+    cloning.client.add_voice("rated", clip)
+    stored = VoiceStore(cloning.voice_folder).load("rated")
+    assert (stored.sample_rate, len(stored.samples)) == (kept, 2 * 4 * kept)
+    assert_same_audio(say(cloning, voice="rated"), say(cloning, ref_audio=clip), steps=1)
+    cloning.client.remove_voice("rated")
+
+
+def test_a_voice_in_format_1_speaks_as_its_clip_does(cloning):
+    samples = files.chirp(2, 24_000)
+    cloning.voice_folder.mkdir(parents=True, exist_ok=True)
+    saved = {"format": 1, "text": "Hm.", "samples": base64.b64encode(samples.tobytes()).decode()}
+    (cloning.voice_folder / "old.json").write_text(json.dumps(saved))
+    expected = say(cloning, ref_audio=files.wav(samples, 24_000), ref_text="Hm.")
+    assert_same_audio(say(cloning, voice="old"), expected, steps=1)
+    cloning.client.remove_voice("old")
 
 
 def test_the_command_adds_lists_and_removes(cloning, tmp_path):

@@ -1,6 +1,5 @@
 """Families from other packages, by the example in the docs."""
 
-import re
 import sys
 
 import numpy as np
@@ -12,17 +11,7 @@ from omnitriton.protocol.messages import Capabilities, Close, Text
 from omnitriton.protocol.settings import Settings
 from omnitriton.stages.talker.voices import VoiceResolver
 from tests.support.chains import assert_idle, local_chain, speech
-from tests.support.servers import ROOT
-
-BLOCKS = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/families.md").read_text(), re.DOTALL))
-
-
-def install(folder, code):
-    """As pip would."""
-    (info := folder / "tones-1.0.dist-info").mkdir()
-    (info / "METADATA").write_text("Metadata-Version: 2.1\nName: tones\nVersion: 1.0\n")
-    (info / "entry_points.txt").write_text(BLOCKS["toml"].replace("project.entry-points.", "").replace('"', ""))
-    (folder / "tones.py").write_text(code)
+from tests.support.tones import BLOCKS, install
 
 
 @pytest.fixture

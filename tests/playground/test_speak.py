@@ -2,9 +2,11 @@
 
 import numpy as np
 import pytest
+import soundfile
 from playwright.sync_api import expect
 
 from tests.playground.browser import MARKUP, RATE
+from tests.support import tones
 
 pytestmark = pytest.mark.clients
 
@@ -17,6 +19,15 @@ def pitch(samples):
     loud = frames[frames.std(1) > frames.std(1).mean()]
     echoes = np.fft.irfft(np.abs(np.fft.rfft(loud, 2400)) ** 2)
     return np.median(RATE / (70 + echoes[:, 70:400].argmax(1)))
+
+
+def test_a_model_is_played_and_saved_at_its_own_rate(visit, tmp_path):
+    with tones.served_at_48_khz(tmp_path) as server:
+        user = visit(server, "Speak")
+        user.speak("@" * 20)
+        _, path = user.saved(user.page.locator(".result").first.get_by_role("link", name="Save"))
+    samples, rate = soundfile.read(path)
+    assert (rate, np.abs(np.fft.rfft(samples)).argmax()) == (48_000, tones.HIGH)
 
 
 def test_stop_keeps_what_was_made_and_silences_every_player(visit, site, two_voices):

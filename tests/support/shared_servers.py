@@ -18,6 +18,7 @@ LARGE_MODULES = {"distributed.test_dit_ranks"}  # their own servers are as large
 SERVING_MODULES = {
     *("launch.test_serve", "launch.test_launch", "launch.test_released_repository", "client.test_offline"),
     *("families.test_hunyuan_image", "families.test_plugin", "families.test_remote_llm", "gateway.test_faults"),
+    "gateway.test_sample_rates",
 }
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
 

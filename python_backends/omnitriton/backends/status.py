@@ -76,6 +76,7 @@ def _describe(served: dict[str, list[Report]]) -> dict[str, Any]:
         "drawing": image_model
         and {key: image_model[key] for key in ("family", "model", "inputs", "required_inputs", "loras")},
         "sample_rate": SAMPLE_RATE,
+        "native_sample_rate": next(iter(capabilities.values()))["sample_rate"],
         "stages": {
             report.stage: {"streams": report.streams, **report.counters}
             for reports in served.values()

@@ -9,7 +9,7 @@ import triton_python_backend_utils as pb
 from omnitriton.backends.fronts.parsing import Inputs
 from omnitriton.backends.transport import triton_utils
 from omnitriton.media.audio import read_reference
-from omnitriton.media.voice_store import Clip, VoiceStore, canonical
+from omnitriton.media.voice_store import VoiceStore, canonical
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Capabilities, Envelope
 from omnitriton.protocol.topology import SPEECH_CHAIN
@@ -50,7 +50,7 @@ def _act(inputs: Inputs, capabilities: Capabilities, store: VoiceStore) -> None:
             raise RequestError("name", f"{name!r} is one of the model's own voices")
         if not clips:
             raise RequestError("ref_audio", "a voice needs a clip")
-        store.add(name, Clip(read_reference(clips[0]), inputs.text("ref_text")))
+        store.add(name, read_reference(clips[0], inputs.text("ref_text")))
     elif action == "remove":
         store.remove(name)
     elif action != "list" or name or clips:

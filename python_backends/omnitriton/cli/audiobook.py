@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from omnitriton.client import SAMPLE_RATE, Chunk
+from omnitriton.client import Chunk
 from omnitriton.protocol.lazy import lazy
 from omnitriton.text import pauses
 
@@ -27,13 +27,13 @@ class Audiobook:
         self.starts: dict[int, str] = {}
         self._chapters = split_chapters(text, title)
 
-    def spoken(self, speak: Callable[[str], Iterable[Chunk]]) -> Iterator[Chunk]:
+    def spoken(self, speak: Callable[[str], Iterable[Chunk]], rate: int) -> Iterator[Chunk]:
         """The chapters' replies as one, with a pause after each."""
         total = sum(len(chapter.text) for chapter in self._chapters)
         done = 0
         samples = 0
         reasons = set()
-        gap = np.zeros(round(pauses.SCENE * SAMPLE_RATE), np.int16)
+        gap = np.zeros(round(pauses.SCENE * rate), np.int16)
         for title, text in self._chapters:
             self.starts[samples] = title
             for chunk in speak(text):
@@ -49,17 +49,17 @@ class Audiobook:
 
 
 @contextmanager
-def m4b_writer(path: Path, book: Audiobook | None) -> Iterator[Callable[[np.ndarray], None]]:
+def m4b_writer(path: Path, book: Audiobook | None, rate: int) -> Iterator[Callable[[np.ndarray], None]]:
     """After a failure, the file still plays, and has the chapters so far."""
     with av.open(path, "w", "ipod", options={"brand": "M4B "}) as container:
-        stream = container.add_stream("aac", SAMPLE_RATE, layout="mono", bit_rate=BIT_RATE)
+        stream = container.add_stream("aac", rate, layout="mono", bit_rate=BIT_RATE)
         container.metadata.update({"title": book.title} if book else {})
         written = 0
 
         def write(samples: np.ndarray) -> None:
             nonlocal written
             frame = av.AudioFrame.from_ndarray(samples[None], "s16", "mono")
-            frame.sample_rate = SAMPLE_RATE
+            frame.sample_rate = rate
             frame.pts = written
             written += len(samples)
             container.mux(stream.encode(frame))
@@ -70,7 +70,7 @@ def m4b_writer(path: Path, book: Audiobook | None) -> Iterator[Callable[[np.ndar
             container.mux(stream.encode(None))
             titles = book.starts if book else {}
             spans = enumerate(pairwise([*(start for start in titles if start < written), written]))
-            unit = Fraction(1, SAMPLE_RATE)
+            unit = Fraction(1, rate)
             container.set_chapters(
                 [
                     {"id": at, "start": start, "end": end, "time_base": unit, "metadata": {"title": titles[start]}}

@@ -25,6 +25,7 @@ from omnitriton.sdk.results import sound_writer
 
 SOUND_FILES = (".wav", ".flac", ".ogg", ".opus", ".mp3", ".m4b")
 Speed = Annotated[float, Option(min=0.25, max=4, help="Keeps the pitch.")]
+Rate = Annotated[int, Option(help="Of the file. `omnitriton health` gives the model's own as native_sample_rate.")]
 
 
 def _is_audiobook(path: Path) -> bool:
@@ -57,6 +58,7 @@ def chat(
     seed: Seed = None,
     url: Url = DEFAULT_URL,
     prefix: Prefix = "",
+    sample_rate: Rate = SAMPLE_RATE,
 ) -> None:
     """Ask a running server, and show the reply as it streams."""
     messages = [{"role": "system", "content": system}] if system else []
@@ -66,11 +68,12 @@ def chat(
         "max_tokens": max_tokens,
         "temperature": temperature,
         "modalities": ["text", "audio"] if output else ["text"],
+        **_asking_for(sample_rate),
     }
     with Client(url, prefix=prefix) as client:
         for question in [text or ""] if text is not None or audio or image or video else _typed_lines():
             messages.append({"role": "user", "content": question})
-            reply = show(client.chat(messages=messages, **options), output)
+            reply = show(client.chat(messages=messages, **options), output, sample_rate=sample_rate)
             messages.append({"role": "assistant", "content": reply})
 
 
@@ -90,6 +93,7 @@ def say(
     seed: Seed = None,
     url: Url = DEFAULT_URL,
     prefix: Prefix = "",
+    sample_rate: Rate = SAMPLE_RATE,
 ) -> None:
     """Speak a text of any length into a file."""
     if text is not None and file:
@@ -98,13 +102,18 @@ def say(
     whole = str(text) if is_typed else _read_text(file, asked=text == "-")
     options: dict[str, Any] = {"voice": voice, "language": language, "instructions": instructions}
     options |= {"ref_audio": ref_audio, "ref_text": ref_text, "speed": speed, "seed": seed}
-    options |= {"normalize": normalize, "buffered": True}
+    options |= {"normalize": normalize, "buffered": True, **_asking_for(sample_rate)}
     with Client(url, prefix=prefix) as client, Progress(console=Console(stderr=True), disable=is_typed) as progress:
         bar = progress.add_task("Speaking", total=1)
         speak: Callable[[str], Iterable[Chunk]] = partial(client.speak, **options)
         book = Audiobook(whole, output.stem) if _is_audiobook(output) and whole.strip() else None
-        stream = book.spoken(speak) if book else speak(whole)
-        show(stream, output, lambda fraction: progress.update(bar, completed=fraction), book)
+        stream = book.spoken(speak, sample_rate) if book else speak(whole)
+        show(stream, output, lambda fraction: progress.update(bar, completed=fraction), book, sample_rate)
+
+
+def _asking_for(sample_rate: int) -> dict[str, int]:
+    """An older server does not know the key."""
+    return {} if sample_rate == SAMPLE_RATE else {"sample_rate": sample_rate}
 
 
 def _read_text(file: Path | None, asked: bool) -> str:
@@ -121,13 +130,14 @@ def show(
     output: Path | None,
     on_progress: Callable[[float], None] = lambda _: None,
     book: Audiobook | None = None,
+    sample_rate: int = SAMPLE_RATE,
 ) -> str:
     """Prints the text and saves the speech, as they come. Returns the text."""
     started = time.monotonic()
     first_audio = 0.0
     samples = 0
     text = ""
-    with _saving(output, book) as write:
+    with _saving(output, book, sample_rate) as write:
         for chunk in stream:
             print(chunk.text, end="", flush=True)
             text += chunk.text
@@ -141,12 +151,12 @@ def show(
     if chunk.finish_reason == "length":
         note("Some of the output was cut at a length limit.")
     if output:
-        note(f"Saved {samples / SAMPLE_RATE:.1f} s of speech to {output}; the first came after {first_audio:.2f} s.")
+        note(f"Saved {samples / sample_rate:.1f} s of speech to {output}; the first came after {first_audio:.2f} s.")
     return text
 
 
 @contextmanager
-def _saving(output: Path | None, book: Audiobook | None) -> Iterator[Callable[[np.ndarray], None]]:
+def _saving(output: Path | None, book: Audiobook | None, rate: int) -> Iterator[Callable[[np.ndarray], None]]:
     """The file gets its name only when it is whole. After a failure, what was made stays beside it."""
     if not output:
         yield lambda _: None
@@ -154,7 +164,7 @@ def _saving(output: Path | None, book: Audiobook | None) -> Iterator[Callable[[n
     draft = output.with_suffix(f".partial{output.suffix}")
     made = []
     try:
-        with m4b_writer(draft, book) if _is_audiobook(draft) else sound_writer(draft) as write:
+        with m4b_writer(draft, book, rate) if _is_audiobook(draft) else sound_writer(draft, rate) as write:
 
             def keep(samples: np.ndarray) -> None:
                 made.append(len(samples))
@@ -163,7 +173,7 @@ def _saving(output: Path | None, book: Audiobook | None) -> Iterator[Callable[[n
             yield keep
     except BaseException:
         if made:
-            note(f"The first {sum(made) / SAMPLE_RATE:.1f} s are in {draft}.")
+            note(f"The first {sum(made) / rate:.1f} s are in {draft}.")
         else:
             draft.unlink(missing_ok=True)
         raise

@@ -29,7 +29,16 @@ from omnitriton.media import vad
 from omnitriton.protocol.tracing import open_tracer
 
 MAX_BODY_BYTES = 128 * 2**20
-CAPABILITIES = ("fronts", "inputs", "outputs", "speech_inputs", "languages", "transcriber", "drawing")
+CAPABILITIES = (
+    "fronts",
+    "inputs",
+    "outputs",
+    "speech_inputs",
+    "languages",
+    "transcriber",
+    "drawing",
+    "native_sample_rate",
+)
 PAGE = Path(__file__).with_name("playground")
 OWN_FILES_ONLY = "default-src 'self'; img-src 'self' data: blob:; media-src blob:; frame-ancestors 'none'"
 REVALIDATED = {"cache-control": "no-cache"}  # or after an upgrade a browser would mix old modules with new

@@ -18,7 +18,6 @@ av = lazy("av")
 
 
 Format = Literal["mp3", "opus", "aac", "flac", "wav", "pcm", "ulaw", "mulaw", "alaw"]
-Rate = Literal[8000, 16000, 22050, 24000, 32000, 44100, 48000]
 MEDIA_TYPES = {kind: f"audio/{kind}" for kind in ("aac", "flac", "wav", "pcm")} | {
     "mp3": "audio/mpeg",
     "opus": "audio/ogg",
@@ -53,12 +52,14 @@ def usual_rate(kind: str) -> int:
 async def encoded(chunks: Chunks, kind: str, rate: int | None = None) -> AsyncGenerator[tuple[Chunk, bytes], None]:
     """Each chunk, with the file's next bytes. There may be none yet, and the last chunk has all that remain."""
     rate = rate or usual_rate(kind)
-    resampler = soxr.ResampleStream(SAMPLE_RATE, rate, 1, "int16") if rate != SAMPLE_RATE else None
+    resampler = None
     compressor: _Compressor | None = None
     pipe = _Pipe()
     header = _wav_header(rate, UNKNOWN) if kind == "wav" else b""
     async for chunk in chunks:
         last = bool(chunk.finish_reason)
+        if not resampler and chunk.sample_rate != rate:
+            resampler = soxr.ResampleStream(chunk.sample_rate, rate, 1, "int16")
         samples = resampler.resample_chunk(chunk.audio, last) if resampler else chunk.audio
         if not (len(samples) or last):
             yield chunk, b""
@@ -71,12 +72,12 @@ async def encoded(chunks: Chunks, kind: str, rate: int | None = None) -> AsyncGe
             header = b""
 
 
-async def file(samples: np.ndarray, kind: str, rate: int | None = None) -> bytes:
+async def file(reply: Chunk, kind: str, rate: int | None = None) -> bytes:
     """A whole recording, whose header has its length."""
     rate = rate or usual_rate(kind)
 
     def write() -> bytes:
-        resampled = samples if rate == SAMPLE_RATE else soxr.resample(samples, SAMPLE_RATE, rate)
+        resampled = reply.audio if rate == reply.sample_rate else soxr.resample(reply.audio, reply.sample_rate, rate)
         if kind in CODECS:
             output = io.BytesIO()
             _Compressor(kind, rate, output).add(resampled, last=True)

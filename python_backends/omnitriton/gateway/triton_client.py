@@ -12,7 +12,7 @@ from omnitriton.gateway.errors import ApiError, bad, from_triton
 from omnitriton.gateway.load_balancer import LoadBalancer
 from omnitriton.gateway.metrics import Metrics
 from omnitriton.protocol.timing import Timing
-from omnitriton.sdk import SAMPLE_RATE, AsyncClient, AsyncStream, Chunk, OmnitritonError
+from omnitriton.sdk import AsyncClient, AsyncStream, Chunk, OmnitritonError
 from omnitriton.sdk.wire import IN_BACKGROUND
 
 OPENAI_MODEL = re.compile(r"(gpt|chatgpt|tts|whisper|dall-e|sora|o\d)(-.*)?")
@@ -80,7 +80,7 @@ class TritonClient:
                             async for chunk in call:
                                 begun = True
                                 reason = chunk.finish_reason or reason
-                                timing.notice(time.monotonic(), bool(chunk.text), len(chunk.audio) / SAMPLE_RATE)
+                                timing.notice(time.monotonic(), bool(chunk.text), len(chunk.audio) / chunk.sample_rate)
                                 yield chunk
                         return
                     except OmnitritonError as error:

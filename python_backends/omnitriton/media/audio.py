@@ -2,19 +2,20 @@
 
 from collections.abc import Iterable, Iterator
 from functools import reduce
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 import numpy as np
 import soxr
 
+from omnitriton.media import voice_store
 from omnitriton.media.files import blaming, check_seconds
 from omnitriton.media.soundtrack import check_parts, sound_frames
+from omnitriton.media.voice_store import Clip
 from omnitriton.media.wav import Pcm, plain_wav
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.messages import Attachment
-from omnitriton.protocol.topology import SAMPLE_RATE
 
 av = lazy("av")
 
@@ -37,16 +38,25 @@ def read_audio(file: Attachment, rate: int) -> np.ndarray:
     return samples
 
 
-def read_reference(data: bytes) -> bytes:
-    """A clip to clone a voice from, as float32 samples."""
+def read_reference(data: bytes, text: str | None = None) -> Clip:
+    """A clip to clone a voice from, at its own rate as far as a stored voice may have that."""
     allowed = f"a reference is {SHORTEST_REFERENCE} to {LONGEST_REFERENCE} seconds of speech"
     # A little over is allowed, since lossy formats pad a clip.
-    samples = read_soundtrack(Attachment("audio", data, "ref_audio", LONGEST_REFERENCE + 0.2), SAMPLE_RATE)
-    if len(samples) < SHORTEST_REFERENCE * SAMPLE_RATE:
-        raise RequestError("ref_audio", f"the clip lasts {len(samples) / SAMPLE_RATE:.2f} s; {allowed}")
+    file = Attachment("audio", data, "ref_audio", LONGEST_REFERENCE + 0.2)
+    blocks = _source_blocks(file)
+    first = next(blocks, (NO_SAMPLES, voice_store.LOWEST_RATE))
+    rate = min(max(first[1], voice_store.LOWEST_RATE), voice_store.HIGHEST_RATE)
+    samples = np.concatenate([NO_SAMPLES, *_checked(chain([first], blocks), rate, file)])
+    if len(samples) < SHORTEST_REFERENCE * rate:
+        raise RequestError("ref_audio", f"the clip lasts {len(samples) / rate:.2f} s; {allowed}")
     if np.abs(samples - samples.mean()).max() < QUIET:
         raise RequestError("ref_audio", f"the clip is silent; {allowed}")
-    return samples.clip(-4, 4).astype("<f4").tobytes()
+    return Clip(samples.clip(-4, 4).astype("<f4").tobytes(), text, rate)
+
+
+def clip_samples(clip: Clip, rate: int) -> np.ndarray:
+    samples = np.frombuffer(clip.samples, "<f4")
+    return samples if clip.sample_rate == rate else soxr.resample(samples, clip.sample_rate, rate)
 
 
 def read_soundtrack(file: Attachment, rate: int) -> np.ndarray:
@@ -56,8 +66,16 @@ def read_soundtrack(file: Attachment, rate: int) -> np.ndarray:
 
 def sound_blocks(file: Attachment, rate: int) -> Iterator[np.ndarray]:
     """The soundtrack, decoded as it is asked for."""
+    yield from _checked(_source_blocks(file), rate, file)
+
+
+def _source_blocks(file: Attachment) -> Iterator[tuple[np.ndarray, int]]:
+    """Each with its own rate."""
     pcm = plain_wav(file.data)
-    blocks = _pcm_blocks(pcm, file) if pcm else _decoded_blocks(file)
+    return _pcm_blocks(pcm, file) if pcm else _decoded_blocks(file)
+
+
+def _checked(blocks: Iterable[tuple[np.ndarray, int]], rate: int, file: Attachment) -> Iterator[np.ndarray]:
     for block in _resampled(blocks, rate, file):
         if not np.isfinite(block).all():
             raise RequestError(file.field, "the file holds samples that are not numbers")

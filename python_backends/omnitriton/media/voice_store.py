@@ -10,13 +10,16 @@ import unicodedata
 import uuid
 from contextlib import suppress
 from pathlib import Path
+from typing import Annotated
 from urllib.parse import quote, unquote_to_bytes
 
 import msgspec
 
 from omnitriton.protocol.errors import RequestError
 
-FORMAT = 1
+FORMAT = 2  # the first had no sample rate
+LOWEST_RATE = 8000
+HIGHEST_RATE = 48_000
 NAME = re.compile(r"\w[\w .-]{0,63}")
 # Some scripts spell with these: the two joiners, middle dots, Tibetan's tsheg, Hebrew's geresh, and apostrophes.
 SPELLING_SIGNS = "\u200c\u200d\u00b7\u30fb\u0f0b\u05f3\u2019'"
@@ -25,8 +28,9 @@ STALE = 3600  # seconds, after which an unfinished upload's file belongs to a se
 
 
 class Clip(msgspec.Struct, frozen=True):
-    samples: bytes  # mono little-endian float32 at 24 kHz
+    samples: bytes  # mono little-endian float32
     text: str | None = None  # what it says
+    sample_rate: Annotated[int, msgspec.Meta(ge=LOWEST_RATE, le=HIGHEST_RATE)] = 24_000
 
 
 class _Header(msgspec.Struct):
@@ -72,7 +76,7 @@ class VoiceStore:
         draft = self.folder / f".{uuid.uuid4().hex}.upload"
         try:
             with draft.open("xb") as file:
-                file.write(msgspec.json.encode({"format": FORMAT, "text": clip.text, "samples": clip.samples}))
+                file.write(msgspec.json.encode({"format": FORMAT} | msgspec.structs.asdict(clip)))
                 file.flush()
                 os.fsync(file.fileno())
             draft.replace(path)
@@ -82,8 +86,9 @@ class VoiceStore:
     def load(self, name: str) -> Clip:
         try:
             data = self._existing(name, "voice").read_bytes()
-            if (version := msgspec.json.decode(data, type=_Header).format) != FORMAT:
-                raise RequestError("voice", f"{name!r} is stored in format {version}, and this release reads {FORMAT}")
+            if (version := msgspec.json.decode(data, type=_Header).format) not in range(1, FORMAT + 1):
+                problem = f"{name!r} is stored in format {version}, and this release reads up to {FORMAT}"
+                raise RequestError("voice", problem)
             return msgspec.json.decode(data, type=Clip)
         except (OSError, msgspec.DecodeError) as error:
             raise RequestError(

@@ -8,7 +8,14 @@ from typing import Annotated, Literal
 import msgspec
 from msgspec import Struct
 
-from omnitriton.protocol.parameters import Detail, DiffusionParameters, Parameters, Speed, TranscriptionParameters
+from omnitriton.protocol.parameters import (
+    Detail,
+    DiffusionParameters,
+    Parameters,
+    SampleRate,
+    Speed,
+    TranscriptionParameters,
+)
 from omnitriton.protocol.settings import Limits
 from omnitriton.protocol.spans import TraceContext
 from omnitriton.protocol.timing import Timing
@@ -301,6 +308,7 @@ class Message(Struct, frozen=True, array_like=True):
     more: bool = False
     trace: TraceContext | None = None  # with an opening, if the request is traced: its front's span
     background: bool = False  # with an opening: see `Port.background`
+    sample_rate: SampleRate | None = None  # with a stage's opening: see `Port.sample_rate`
 
 
 class Capabilities(Struct, frozen=True):
@@ -315,7 +323,7 @@ class Capabilities(Struct, frozen=True):
     thinker_reads: bool = False  # the talker needs the thinker's states even for `speech`
     loras: list[str] = []
     transcriber: str = ""  # set if the chat model only reads what this model hears
-    sample_rate: int = SAMPLE_RATE  # of what its code2wav makes. Callers get 24 kHz
+    sample_rate: int = SAMPLE_RATE  # of what its code2wav makes
     frame_seconds: float = FRAME_SECONDS  # of speech, for each step of its talker
     required_inputs: list[str] = []  # media without which an image model makes nothing
 
@@ -352,6 +360,11 @@ class Outcome(Struct, frozen=True, array_like=True):
     front: str
     reason: str
     timing: Timing
+
+
+def asked_rate(opening: Open) -> SampleRate:
+    """Of a front's opening."""
+    return opening.parameters.sample_rate if isinstance(opening, Chat | Speech) else SAMPLE_RATE
 
 
 encode = msgspec.msgpack.encode

@@ -6,6 +6,7 @@ import msgspec
 from msgspec import Meta
 
 from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.topology import SAMPLE_RATE
 
 LARGEST = 2**31 - 1
 Seed = Annotated[int, Meta(ge=-(2**63), le=2**63 - 1)]
@@ -14,6 +15,7 @@ Guidance = Annotated[float, Meta(ge=0, le=100)]
 Detail = Literal["auto", "low", "high"]  # how large a picture or a video the model is shown
 Normalize = Literal["auto", "full", "markup", "off"]  # how much of a text is rewritten before it is spoken
 Speed = Annotated[float, Meta(ge=0.25, le=4)]
+SampleRate = Literal[8000, 16000, 22050, 24000, 32000, 44100, 48000]
 StopText = Annotated[str, Meta(min_length=1, max_length=256)]
 Penalty = Annotated[float, Meta(ge=-2, le=2)]
 LogitBias = Annotated[
@@ -87,6 +89,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     detail: Detail = "auto"
     stop: StopText | Annotated[list[StopText], Meta(max_length=64)] | None = None
     speed: Speed = 1.0
+    sample_rate: SampleRate = SAMPLE_RATE  # of the speech that the caller gets
     normalize: Normalize = "auto"
     trim_silence: bool = True  # before the speech
     buffered: bool = False  # nobody listens as it comes, so each passage is kept until it has ended well

@@ -11,7 +11,7 @@ import msgspec
 
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.parameters import DiffusionParameters, Parameters
-from omnitriton.protocol.topology import CHAIN_OF, SETTING_OF, chains_for
+from omnitriton.protocol.topology import CHAIN_OF, SAMPLE_RATE, SETTING_OF, chains_for
 
 Positive = Annotated[int, msgspec.Meta(ge=1)]
 Seconds = Annotated[float, msgspec.Meta(gt=0)]
@@ -125,7 +125,8 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
                 raise ValueError(f"quantization: the {stage} takes none; the thinker and the talker do")
         if self.gpu_memory is not None and not self.gpu_bytes:
             raise ValueError(f"gpu_memory: expected a size such as 20GiB or 7500MiB, not {self.gpu_memory!r}")
-        msgspec.json.decode(self.default_sampling_parameters, type=Parameters)
+        if msgspec.json.decode(self.default_sampling_parameters, type=Parameters).sample_rate != SAMPLE_RATE:
+            raise ValueError("sample_rate: only a request may set it, since a caller who names none expects 24000")
         msgspec.json.decode(self.default_draw_parameters, type=DiffusionParameters)
         self._check_llm()
 

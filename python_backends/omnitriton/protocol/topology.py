@@ -1,11 +1,11 @@
 """The names of the models in the repository, and the order in which streams visit them."""
 
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 FRONT = "front"  # the address of whichever front owns a stream
 STAGES = ("encoder", "thinker", "talker", "code2wav")
-SAMPLE_RATE = 24_000
+SAMPLE_RATE: Final = 24_000  # for a caller who names none
 FRAME_SECONDS = 0.08  # the unit of the talker's `max_tokens`
 
 

@@ -13,6 +13,7 @@ import grpc
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
 from omnitriton.protocol.proxies import proxy_options
+from omnitriton.protocol.topology import SAMPLE_RATE
 from omnitriton.sdk import unserved, wire
 from omnitriton.sdk.references import References
 from omnitriton.sdk.results import BUSY, Chunk, OmnitritonError
@@ -33,13 +34,20 @@ class _Call:
     """
 
     def __init__(
-        self, call: Any, url: str, send_whole: Callable[[], Any] | None = None, client: Any = None, live: bool = False
+        self,
+        call: Any,
+        url: str,
+        send_whole: Callable[[], Any] | None = None,
+        client: Any = None,
+        live: bool = False,
+        sample_rate: int = SAMPLE_RATE,
     ) -> None:
         """`send_whole` starts the request again, with the files that `call` only names. `client` explains errors.
 
         A `live` call may still be sending, so its stream does not end with its reply.
         """
         self._live = live
+        self._sample_rate = sample_rate
         self._client = client
         self._call = call
         self._url = url
@@ -68,7 +76,7 @@ class Stream(_Call):
         try:
             with wire.translated(self._url):
                 for response in self._responses():
-                    chunk = wire.chunk(response)
+                    chunk = wire.chunk(response, self._sample_rate)
                     yield chunk
             if not chunk.finish_reason:
                 raise OmnitritonError(CUT_SHORT)
@@ -99,7 +107,7 @@ class AsyncStream(_Call):
         try:
             with wire.translated(self._url):
                 async for response in self._responses():
-                    chunk = wire.chunk(response)
+                    chunk = wire.chunk(response, self._sample_rate)
                     yield chunk
             if not chunk.finish_reason:
                 raise OmnitritonError(CUT_SHORT)
@@ -172,13 +180,14 @@ class _Requests(Generic[Reply]):
             "templated": "true" if templated else None,
         }
         sampling = _sampling(parameters)
+        reply = partial(self._reply, client=self, sample_rate=_sample_rate(parameters))
 
         def send(turns: Objects | None) -> Any:
             return self._send("chat", inputs | sampling | {"messages": wire.to_json(turns) if turns else None})
 
         if short := self._references.shorten(messages or []):
-            return self._reply(send(short), self._url, partial(send, copy.deepcopy(messages)), client=self)
-        return self._reply(send(messages), self._url, client=self)
+            return reply(send(short), self._url, partial(send, copy.deepcopy(messages)))
+        return reply(send(messages), self._url)
 
     def speak(
         self,
@@ -223,7 +232,7 @@ class _Requests(Generic[Reply]):
         else:
             requests = itertools.chain([first], map(later, pieces), [later("", end=True)])
         call = self._stub.ModelStreamInfer(requests, timeout=self._timeout)
-        return self._reply(call, self._url, client=self, live=True)
+        return self._reply(call, self._url, client=self, live=True, sample_rate=_sample_rate(parameters))
 
     def transcribe(
         self, audio: File, *, language: str | None = None, prompt: str | None = None, **parameters: Any
@@ -251,7 +260,8 @@ class _Requests(Generic[Reply]):
         return self._start("video", files | {"text_input": prompt}, parameters)
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
-        return self._reply(self._send(model, inputs | _sampling(parameters)), self._url, client=self)
+        call = self._send(model, inputs | _sampling(parameters))
+        return self._reply(call, self._url, client=self, sample_rate=_sample_rate(parameters))
 
     def _send(self, model: str, inputs: dict[str, Any]) -> Any:
         return self._send_one(wire.serialised_request(self._prefix + model, inputs), timeout=self._timeout)
@@ -260,10 +270,18 @@ class _Requests(Generic[Reply]):
         return self._stub.ModelInfer(wire.request(self._prefix + model, inputs), timeout=self._timeout)
 
 
-def _sampling(keywords: dict[str, Any]) -> dict[str, str]:
+def _parameters(keywords: dict[str, Any]) -> dict[str, Any]:
     """The gateway passes its callers' keys as one object, so that none can become a keyword that names a file."""
-    whole = keywords.pop("sampling_parameters", {})
-    return {"sampling_parameters": json.dumps(whole | keywords)}
+    own = {key: value for key, value in keywords.items() if key != "sampling_parameters"}
+    return keywords.get("sampling_parameters", {}) | own
+
+
+def _sampling(keywords: dict[str, Any]) -> dict[str, str]:
+    return {"sampling_parameters": json.dumps(_parameters(keywords))}
+
+
+def _sample_rate(keywords: dict[str, Any]) -> int:
+    return _parameters(keywords).get("sample_rate") or SAMPLE_RATE
 
 
 def _speech_inputs(options: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -15,6 +15,7 @@ from omnitriton.protocol.topology import SAMPLE_RATE
 from omnitriton.protocol.transcripts import Segment
 
 BUSY = "the server is busy"  # how the text of every refusal for overload starts
+OPUS_RATES = (8000, 16_000, 24_000, 48_000)
 
 
 class OmnitritonError(Exception):
@@ -30,7 +31,7 @@ class Chunk:
     """A piece of a reply, or a whole one. Only the last has a `finish_reason` and the token counts."""
 
     text: str = ""
-    audio: npt.NDArray[np.int16] = field(default_factory=lambda: np.empty(0, np.int16))  # mono, at SAMPLE_RATE
+    audio: npt.NDArray[np.int16] = field(default_factory=lambda: np.empty(0, np.int16))  # mono, at `sample_rate`
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
     finish_reason: str | None = None
     num_input_tokens: int = 0
@@ -43,6 +44,7 @@ class Chunk:
     language: str | None = None  # of a recording, as a code such as "en". Like the next, only in the last chunk
     duration: float | None = None  # of a recording, in seconds
     logprobs: list[dict[str, Any]] = field(default_factory=list)  # of `text`'s tokens, as OpenAI's `logprobs.content`
+    sample_rate: int = SAMPLE_RATE  # unless the request names another
 
     @classmethod
     def join(cls, chunks: Iterable["Chunk"]) -> "Chunk":
@@ -60,14 +62,16 @@ class Chunk:
         if self.video or self.images:
             Path(path).write_bytes(self.video or self.images[0])
             return
-        with sound_writer(path) as write:
+        with sound_writer(path, self.sample_rate) as write:
             write(self.audio)
 
 
 @contextmanager
-def sound_writer(path: str | os.PathLike[str]) -> Iterator[Callable[[npt.NDArray[np.int16]], None]]:
+def sound_writer(path: str | os.PathLike[str], rate: int) -> Iterator[Callable[[npt.NDArray[np.int16]], None]]:
     codec = {"format": "OGG", "subtype": "OPUS"} if Path(path).suffix.lower() == ".opus" else {}
-    with Path(path).open("wb") as file, soundfile.SoundFile(file, "w", SAMPLE_RATE, 1, **codec) as sound:
+    if codec and rate not in OPUS_RATES:
+        raise OmnitritonError(f"an Opus file cannot be at {rate} Hz: ask for a sample_rate of 24000 or 48000")
+    with Path(path).open("wb") as file, soundfile.SoundFile(file, "w", rate, 1, **codec) as sound:
 
         def write(samples: npt.NDArray[np.int16]) -> None:
             for at in range(0, len(samples), SAMPLE_RATE):  # libsndfile's Vorbis encoder crashes on long writes

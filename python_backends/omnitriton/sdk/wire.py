@@ -123,7 +123,7 @@ def outputs(response: Any) -> dict[str, Any]:
     return found
 
 
-def chunk(response: Any) -> Chunk:
+def chunk(response: Any, sample_rate: int) -> Chunk:
     if response.error_message:
         raise OmnitritonError(response.error_message)
     found = outputs(response.infer_response)
@@ -141,6 +141,7 @@ def chunk(response: Any) -> Chunk:
         language=found.get("detected_language") or None,
         duration=float(found["duration"][0]) if "duration" in found else None,
         logprobs=msgspec.json.decode(found["logprobs"]) if "logprobs" in found else [],
+        sample_rate=sample_rate,
     )
 
 

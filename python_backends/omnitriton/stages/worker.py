@@ -8,7 +8,7 @@ from functools import partial
 
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Body, Close, Consumed, Done, Failed, Open, Reason
-from omnitriton.protocol.topology import FRONT, neighbours
+from omnitriton.protocol.topology import FRONT, SAMPLE_RATE, neighbours
 from omnitriton.stages import faults
 
 logger = logging.getLogger(__name__)
@@ -27,10 +27,12 @@ class Port:
         release: Task,
         stream: str = "",
         background: bool = False,
+        sample_rate: int = SAMPLE_RATE,
     ) -> None:
         """`schedule` queues a task for the engine thread."""
         self.stream = stream
         self.background = background  # its client has many other streams, so those of other clients go first
+        self.sample_rate = sample_rate  # of the speech that its caller wants
         self.closed = False
         self._stage = stage
         self._send = send

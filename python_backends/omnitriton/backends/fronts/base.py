@@ -21,7 +21,19 @@ from omnitriton.backends.transport.chain_client import Arrival, ChainClient
 from omnitriton.backends.transport.mailbox import Mailbox
 from omnitriton.protocol.draining import DrainWatcher
 from omnitriton.protocol.errors import RequestError
-from omnitriton.protocol.messages import Abort, Audio, Body, Datagram, Failed, Missing, Open, Progress, Text, Upload
+from omnitriton.protocol.messages import (
+    Abort,
+    Audio,
+    Body,
+    Datagram,
+    Failed,
+    Missing,
+    Open,
+    Progress,
+    Text,
+    Upload,
+    asked_rate,
+)
 from omnitriton.protocol.shared_memory import allow_many_files
 from omnitriton.protocol.spans import NO_SPAN, Span
 from omnitriton.protocol.timing import Timing
@@ -194,8 +206,9 @@ class Front:
         if self._refuse_if_busy(caller):  # others may have been admitted since it was received
             return
         chain_client = min(self._chain_clients[route.chain], key=ChainClient.load)
+        rate = asked_rate(route.opening)
         self._calls[caller.stream] = self._call_type(
-            caller.sender, chain_client, self._outputs, caller.timing, caller.span, route.files
+            caller.sender, chain_client, self._outputs, caller.timing, caller.span, route.files, rate
         )
         self._waiting.add(caller.stream)
         trace = caller.span.context if caller.span.sampled else None

@@ -14,7 +14,6 @@ from omnitriton.backends.transport.chain_client import ChainClient
 from omnitriton.protocol.messages import Audio, Body, Done, Files, Progress, RecordingInfo, Text, TimedText, ToolCalls
 from omnitriton.protocol.spans import Span
 from omnitriton.protocol.timing import Timing
-from omnitriton.protocol.topology import SAMPLE_RATE
 
 TEXT_INTERVAL = 0.1  # seconds between pieces of text
 
@@ -34,6 +33,7 @@ class StreamingCall:
         timing: Timing,
         span: Span,
         files: RequestFiles | None,
+        sample_rate: int,
     ) -> None:
         self.sender = sender
         self.chain_client = chain_client
@@ -41,6 +41,7 @@ class StreamingCall:
         self.span = span
         self.files = files
         self._outputs = outputs
+        self._sample_rate = sample_rate
         self._done: dict[str, Done] = {}
         self._results: list[Any] = []  # tensors for the last response
 
@@ -56,7 +57,7 @@ class StreamingCall:
             self._results.append(pb.Tensor(f"{body.medium}_output", np.array(encoded, dtype=object)))
         elif isinstance(body, Text | Audio):
             self._add_chunk(body)
-            self.timing.notice(time.monotonic(), isinstance(body, Text), _seconds(body))
+            self.timing.notice(time.monotonic(), isinstance(body, Text), _seconds(body, self._sample_rate))
         elif isinstance(body, TimedText):
             self._add_chunk(body)
         elif isinstance(body, RecordingInfo) and "duration" in self._outputs:
@@ -128,8 +129,8 @@ class UnaryCall(StreamingCall):
         return [chunk for name, chunk in joined.items() if name in self._outputs]
 
 
-def _seconds(chunk: Text | Audio) -> float:
-    return len(chunk.pcm) / 2 / SAMPLE_RATE if isinstance(chunk, Audio) else 0.0
+def _seconds(chunk: Text | Audio, sample_rate: int) -> float:
+    return len(chunk.pcm) / 2 / sample_rate if isinstance(chunk, Audio) else 0.0
 
 
 def _tensors(chunk: Chunk) -> list[Any]:

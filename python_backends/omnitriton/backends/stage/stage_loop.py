@@ -15,8 +15,9 @@ from omnitriton.backends.stage.stream_span import StreamSpan
 from omnitriton.backends.transport.envelopes import HEARTBEAT, Assembler, pack
 from omnitriton.backends.transport.mailbox import Mailbox
 from omnitriton.backends.transport.shortcut import Shortcut
-from omnitriton.protocol.messages import Abort, Body, Datagram, Failed, Message, Open
-from omnitriton.protocol.spans import NO_TRACER, TraceContext, Tracer
+from omnitriton.protocol.messages import Abort, Body, Datagram, Failed, Message, Open, asked_rate
+from omnitriton.protocol.parameters import SampleRate
+from omnitriton.protocol.spans import NO_TRACER, Tracer
 from omnitriton.protocol.topology import FRONT, neighbours
 from omnitriton.stages.worker import Job, Port, Worker
 
@@ -138,19 +139,22 @@ class StageLoop:
             self._send(owner, key, neighbours(self._stage)[1], body)
         elif isinstance(body, Open):
             if not stream:
-                self._open(owner, key, body, message.trace, message.background)
+                self._open(owner, key, body, message)
         elif stream and not stream.port.closed:
             with stream.port.guard():
                 stream.job.feed(body)
 
-    def _open(self, owner: str, key: str, opening: Open, trace: TraceContext | None, background: bool) -> None:
+    def _open(self, owner: str, key: str, opening: Open, message: Message) -> None:
+        trace = message.trace
+        background = message.background
+        rate = message.sample_rate or asked_rate(opening)
         logger.info("request %s opened", key)
         self._used = True
         span = StreamSpan(self._tracer, self._stage, trace) if trace else None
         addresses = self._routes.get(owner, NO_ROUTE).addresses
         shortcut = Shortcut(self.mailbox, owner, addresses, (neighbours(self._stage)[1], FRONT))
-        send = partial(self._send, owner, key, span=span, shortcut=shortcut, background=background)
-        port = Port(self._stage, send, self.mailbox.put, partial(self._release, key), key, background)
+        send = partial(self._send, owner, key, span=span, shortcut=shortcut, background=background, sample_rate=rate)
+        port = Port(self._stage, send, self.mailbox.put, partial(self._release, key), key, background, rate)
         with port.guard():
             self.streams[key] = _Stream(owner, port, self._worker.open(port, opening), span)
 
@@ -184,10 +188,11 @@ class StageLoop:
         span: StreamSpan | None = None,
         shortcut: Shortcut | None = None,
         background: bool = False,
+        sample_rate: SampleRate | None = None,
     ) -> None:
         trace = span.parent if span and isinstance(body, Open) else None
         if span:
             span.notice(body)
-        messages = pack(self._stage, to, key, body, trace, background)
+        messages = pack(self._stage, to, key, body, trace, background, sample_rate)
         if not (shortcut and shortcut.send(body, messages)):
             self._emit(owner, messages)

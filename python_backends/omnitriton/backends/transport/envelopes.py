@@ -3,6 +3,7 @@
 from collections import deque
 
 from omnitriton.protocol.messages import Body, Message, decode_body, encode
+from omnitriton.protocol.parameters import SampleRate
 from omnitriton.protocol.spans import TraceContext
 
 ENVELOPE_BYTES = 1 << 20  # a larger envelope holds up every stream that shares it
@@ -11,11 +12,18 @@ HEARTBEAT = 0.5  # seconds that an envelope waits at a stage before it leaves em
 
 
 def pack(
-    source: str, to: str, stream: str, body: Body, trace: TraceContext | None = None, background: bool = False
+    source: str,
+    to: str,
+    stream: str,
+    body: Body,
+    trace: TraceContext | None = None,
+    background: bool = False,
+    sample_rate: SampleRate | None = None,
 ) -> list[Message]:
     payload = encode(body)
+    header = trace, background, sample_rate
     return [
-        Message(source, to, stream, payload[at : at + SLICE_BYTES], at + SLICE_BYTES < len(payload), trace, background)
+        Message(source, to, stream, payload[at : at + SLICE_BYTES], at + SLICE_BYTES < len(payload), *header)
         for at in range(0, len(payload), SLICE_BYTES)
     ]
 

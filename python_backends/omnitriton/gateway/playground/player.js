@@ -9,12 +9,13 @@ const LEAD = 0.04; // seconds before a first chunk plays
 export const player = new State(null);
 export const hush = () => player.value?.stop();
 
-let context;
+const contexts = new Map(); // by rate: chunks that a context has to resample click where they meet
 
 /** Browsers allow sound only after a click or a key, so their handlers call this. */
-export function wake() {
-  context ??= new AudioContext({ sampleRate: RATE });
-  context.resume();
+export function wake(rate = RATE) {
+  if (!contexts.has(rate)) contexts.set(rate, new AudioContext({ sampleRate: rate }));
+  contexts.get(rate).resume();
+  return contexts.get(rate);
 }
 
 function take(holder) {
@@ -34,18 +35,20 @@ export class Playback {
   #end = 0;
   #whole = false;
   #stopped;
+  #context;
 
   /** `stopped` is given the seconds that were heard, if the reply is cut short. */
-  constructor(view, stopped) {
+  constructor(view, stopped, rate = RATE) {
     this.view = view;
     this.#stopped = stopped;
-    wake();
+    this.#context = wake(rate);
     take(this);
   }
 
   add(samples) {
     if (player.value !== this || !samples.length) return;
-    const buffer = new AudioBuffer({ length: samples.length, sampleRate: RATE });
+    const context = this.#context;
+    const buffer = new AudioBuffer({ length: samples.length, sampleRate: context.sampleRate });
     buffer.copyToChannel(Float32Array.from(samples, (each) => each / 32768), 0);
     const source = new AudioBufferSourceNode(context, { buffer });
     const at = this.#end > context.currentTime ? this.#end : context.currentTime + LEAD;
@@ -69,7 +72,7 @@ export class Playback {
 
   stop() {
     if (player.value !== this) return;
-    const unheard = Math.max(0, this.#end - context.currentTime);
+    const unheard = Math.max(0, this.#end - this.#context.currentTime);
     for (const source of this.#sources) source.stop();
     release(this);
     this.#stopped(Math.max(0, this.seconds - unheard));

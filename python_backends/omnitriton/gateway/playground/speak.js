@@ -1,24 +1,27 @@
 // The Speak view: text to speech, played as it comes and then kept.
 
-import { events } from "./connection.js";
+import { events, models } from "./connection.js";
 import { $, make, offer, saveLink } from "./dom.js";
 import { Clock } from "./figures.js";
-import { decode, wav } from "./pcm.js";
+import { RATE, decode, wav } from "./pcm.js";
 import { Playback, hush, player, takingTurns } from "./player.js";
 import { guarded, required } from "./problems.js";
 import { Result } from "./results.js";
 import { refreshVoices, speaking } from "./settings.js";
 import { can } from "./tabs.js";
 
+const RATES = [RATE, 32000, 44100, 48000];
+
 const form = $("#speak");
 
 async function speak(input) {
   const request = new AbortController();
-  const playback = new Playback("speak", () => request.abort());
+  const rate = RATES.find((each) => each >= models.value.can.native_sample_rate) ?? RATES.at(-1);
+  const playback = new Playback("speak", () => request.abort(), rate);
   const result = new Result("speak", input, "Speaking…");
   const clock = new Clock();
   const instructions = can("instructions") ? form.elements.instructions.value : null;
-  const body = { input, instructions, ...speaking(), response_format: "pcm", stream_format: "sse" };
+  const body = { input, instructions, ...speaking(), response_format: "pcm", sample_rate: rate, stream_format: "sse" };
   let remark = "cut off";
   try {
     for await (const event of events("audio/speech", { body, signal: request.signal })) {
@@ -34,13 +37,13 @@ async function speak(input) {
   } finally {
     playback.finish();
     result.note(body.voice, `${playback.seconds.toFixed(1)} s`, remark);
-    if (playback.seconds) keepSpeech(result, input, playback.pieces);
+    if (playback.seconds) keepSpeech(result, input, wav(playback.pieces, rate));
     else result.remove();
   }
 }
 
-function keepSpeech(result, text, pieces) {
-  const link = saveLink(wav(pieces), text, "wav");
+function keepSpeech(result, text, file) {
+  const link = saveLink(file, text, "wav");
   result.body.append(takingTurns(make("audio", { src: link.href, controls: true, ariaLabel: link.download }), "speak"));
   result.actions.append(link);
 }

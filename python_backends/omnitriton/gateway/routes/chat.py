@@ -165,7 +165,7 @@ class _Completion:
         if reply.tool_calls:
             message["tool_calls"] = reply.tool_calls
         if self._asked.speaks:
-            data = b64(await audio_formats.file(reply.audio, self._asked.format))
+            data = b64(await audio_formats.file(reply, self._asked.format))
             message["audio"] = {"id": self._audio_id, "data": data, "transcript": reply.text, **self._keep(reply.text)}
         choice = {
             "index": 0,

@@ -7,7 +7,7 @@ from fastapi import Request, Response
 from pydantic import BaseModel, Field
 
 from omnitriton.gateway import audio_formats, serialization
-from omnitriton.gateway.audio_formats import LAWS, MEDIA_TYPES, TELEPHONE_RATE, Format, Rate
+from omnitriton.gateway.audio_formats import LAWS, MEDIA_TYPES, TELEPHONE_RATE, Format
 from omnitriton.gateway.errors import ApiError, bad
 from omnitriton.gateway.serialization import (
     SSE,
@@ -24,7 +24,8 @@ from omnitriton.gateway.serialization import (
 )
 from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.triton_client import Chunks, ReplyBudget, whole
-from omnitriton.protocol.parameters import Normalize
+from omnitriton.protocol.parameters import Normalize, SampleRate
+from omnitriton.protocol.topology import SAMPLE_RATE
 
 router = serialization.router()
 
@@ -50,7 +51,7 @@ class Speaking(Body):
     max_new_tokens: int | None = None
     sampling_parameters: dict[str, Any] = {}
     response_format: Format = "mp3"
-    sample_rate: Rate | None = None
+    sample_rate: SampleRate | None = None
 
     most_entries = {"speaker_embedding": LONGEST_EMBEDDING}
     passed_over = Body.passed_over | {"initial_codec_chunk_frames"}
@@ -69,7 +70,9 @@ class Speaking(Body):
         if self.task_type and self.task_type != (loaded := _task_type(status)):
             raise bad("task_type", f"the loaded checkpoint is of the type {loaded}")
         sampling = self.pick("speed", "seed", "normalize") | {"talker": {"max_tokens": self.max_new_tokens}}
-        usual = {"buffered": True} if buffered else {}
+        usual: dict[str, Any] = {"buffered": True} if buffered else {}
+        if min(self.rate, status.get("native_sample_rate", SAMPLE_RATE)) > SAMPLE_RATE:  # else we resample, not a stage
+            usual["sample_rate"] = self.rate
         instructed = "instructions" in status["speech_inputs"]
         if self.instructions and not instructed:  # voice pipelines send some with every sentence
             note_ignored("instructions")
@@ -113,7 +116,7 @@ async def speech(body: Speech, request: Request) -> Response:
         return Streamed(_events(chunks, body), SSE)
     if body.stream is False:
         reply = await whole(chunks, ReplyBudget(request.app.state.max_body_bytes))
-        data = await audio_formats.file(reply.audio, kind, body.rate)
+        data = await audio_formats.file(reply, kind, body.rate)
         return Response(data, headers={"x-finish-reason": str(reply.finish_reason)}, media_type=MEDIA_TYPES[kind])
     return Streamed(_plain(chunks, body), MEDIA_TYPES[kind])
 
@@ -152,6 +155,6 @@ async def _item(fields: dict[str, Any], state: Any, budget: ReplyBudget) -> dict
         reply = await whole(await item.start(state, buffered=True), budget)
     except ApiError as error:
         return {"status": "error", "error": error.detail}
-    data = await audio_formats.file(reply.audio, item.response_format, item.rate)
+    data = await audio_formats.file(reply, item.response_format, item.rate)
     made = {"audio_data": b64(data), "media_type": MEDIA_TYPES[item.response_format]}
     return {"status": "success", **made, "finish_reason": reply.finish_reason, "usage": usage(reply)}

@@ -15,19 +15,23 @@ from omnitriton.stages.worker import Port
 soxr = lazy("soxr")
 
 FULL_SCALE = 32767
-SILENCE = bytes(2 * SAMPLE_RATE // 5)  # for text with nothing in it to say: some clients fail on no audio at all
+SILENCE = 0.2  # seconds, for text with nothing in it to say: some clients fail on no audio at all
 
 
 class Output:
-    """Owns one stream's pauses, resampler, tempo and playback clock, on the engine thread. Callers get 24 kHz."""
+    """Owns one stream's pauses, resampler, tempo and playback clock, on the engine thread.
+
+    It is given samples at `sample_rate`, and sends them at the port's.
+    """
 
     def __init__(self, port: Port, speed: float, sample_rate: int = SAMPLE_RATE, trim_silence: bool = False) -> None:
         self.playback = Playback(speed, port.background)
         self._port = port
         self._sample_rate = sample_rate
         self._leading_silence = LeadingSilence(sample_rate) if trim_silence else None
-        self._resampler = None if sample_rate == SAMPLE_RATE else soxr.ResampleStream(sample_rate, SAMPLE_RATE, 1)
-        self._tempo = None if speed == 1 else Tempo(speed)
+        wanted = port.sample_rate
+        self._resampler = None if sample_rate == wanted else soxr.ResampleStream(sample_rate, wanted, 1)
+        self._tempo = None if speed == 1 else Tempo(speed, wanted)
         self._pauses: deque[tuple[int, float]] = deque()
         self._position = 0  # samples that it has been given
 
@@ -51,7 +55,7 @@ class Output:
             self._play_pause()
         self._flush_resampler()
         if not self.playback.started:
-            self._reply(SILENCE)
+            self._reply(bytes(2 * round(SILENCE * self._port.sample_rate)))
         elif self._tempo:
             self._reply(self._tempo.flush())
         self._port.finish()
@@ -83,7 +87,7 @@ class Output:
         if samples.dtype != np.int16:
             samples = (samples.clip(-1, 1) * FULL_SCALE).round().astype(np.int16)
         if len(samples):
-            self.playback.add(len(samples) / SAMPLE_RATE)
+            self.playback.add(len(samples) / self._port.sample_rate)
             self._reply(self._tempo.push(samples.tobytes()) if self._tempo else samples.tobytes())
 
     def _reply(self, pcm: bytes) -> None:

@@ -11,7 +11,7 @@ from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 
-from omnitriton.media.audio import LONGEST_REFERENCE, SHORTEST_REFERENCE, read_reference
+from omnitriton.media.audio import LONGEST_REFERENCE, SHORTEST_REFERENCE, clip_samples, read_reference
 from omnitriton.media.voice_store import Clip, VoiceStore
 from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import RequestError
@@ -93,11 +93,15 @@ class ReferenceAudio(Generic[E]):
     def _read(self, request: _Request, again: bool = False) -> None:
         clip = self._load(request)
         request = request._replace(transcript=clip.text or "")
-        samples = np.frombuffer(clip.samples, "<f4")
-        if clip.text:  # or its last sound would run on into the speech
-            samples = np.pad(samples, (0, min(self._silence, LONGEST - len(samples))))
-        digest = hashlib.sha256(samples.data).digest()
+        pauses = bool(clip.text and self._silence)  # or its last sound would run on into the speech
+        digest = hashlib.sha256(clip.samples).digest() + f"{clip.sample_rate} {pauses}".encode()
         with self._lock:
+            encoding = self._cache.get(digest)
+        if encoding is not None:
+            return request.answer(encoding)
+        samples = clip_samples(clip, SAMPLE_RATE)
+        samples = np.pad(samples, (0, pauses * min(self._silence, LONGEST - len(samples))))
+        with self._lock:  # it may have been encoded meanwhile
             encoding = self._cache.get(digest)
             if encoding is None:
                 self._enqueue(request, digest, samples, again)
@@ -108,9 +112,9 @@ class ReferenceAudio(Generic[E]):
 
     def _load(self, request: _Request) -> Clip:
         if request.speech.ref_audio:
-            return Clip(read_reference(request.speech.ref_audio), request.speech.ref_text)
+            return read_reference(request.speech.ref_audio, request.speech.ref_text)
         clip = self._store.load(request.voice)
-        if not SHORTEST <= len(clip.samples) // 4 <= LONGEST:
+        if not SHORTEST <= len(clip.samples) // 4 * SAMPLE_RATE / clip.sample_rate <= LONGEST:
             raise RequestError("voice", f"the clip of {request.voice!r} is too short or long, so add the voice again")
         return clip
 
