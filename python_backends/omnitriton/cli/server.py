@@ -189,6 +189,8 @@ def plan(
     enable_expert_parallel: ByExpert = False,
 ) -> None:
     """Print what each stage needs of a card, and what would make it fit. It needs no GPU and no weights."""
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it doubts the published configs
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     settings = repository.resolve(
         models or (),
         deploy_config,
@@ -200,7 +202,6 @@ def plan(
     )
     if not settings.gpu_memory:
         raise SetupError("say how much of a card there is, such as --gpu-memory 24GiB")
-    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it doubts the published configs
     report = planning.report(settings)
     print("\n".join(report.lines))
     raise typer.Exit(0 if report.fits else 1)

@@ -132,10 +132,15 @@ def _table(card: Card, numbered: bool) -> Iterator[str]:
 
 
 def _options(settings: Settings, before: _Outcome) -> Iterator[tuple[str, _Outcome]]:
-    """Each comes on top of those before it. One that saves little, or that the family refuses, is left out."""
+    """Each comes on top of those before it, until there is room.
+
+    One that saves little, or that the family refuses, is left out.
+    """
     joint = ""
     four_bits = None
     for advice, stage, changes in _changes(settings):
+        if not before.is_cramped:
+            break
         with suppress(SetupError):
             alike = _Outcome.exactly(_changed(before.settings, stage, changes))  # with the same economies
             if before.size - alike.size < LEAST_SAVING:
