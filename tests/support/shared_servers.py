@@ -14,11 +14,14 @@ import pytest
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
 GROUPS |= {"filming": "filming", "cosy": "flows", "qwen25": "flows"}
-LARGE_MODULES = {"distributed.test_dit_ranks"}  # their own servers are as large
-SERVING_MODULES = {
-    *("launch.test_serve", "launch.test_launch", "launch.test_released_repository", "client.test_offline"),
+# Modules whose own servers are as large.
+MODULE_GROUPS = {"distributed.test_dit_ranks": "large"}
+MODULE_GROUPS |= dict.fromkeys(
+    ("launch.test_serve", "launch.test_launch", "launch.test_released_repository"), "launches"
+)
+SERVING_GROUPS = {
+    *("launches", "client.test_offline", "gateway.test_sample_rates"),
     *("families.test_hunyuan_image", "families.test_plugin", "families.test_remote_llm", "gateway.test_faults"),
-    "gateway.test_sample_rates",
 }
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
 
@@ -33,13 +36,13 @@ def servers_of(item):
 
 def group_of(item):
     module = f"{item.path.parent.name}.{item.path.stem}"
-    return next(map(GROUPS.get, servers_of(item)), "large" if module in LARGE_MODULES else module)
+    return next(map(GROUPS.get, servers_of(item)), MODULE_GROUPS.get(module, module))
 
 
 def place_of(item):
     group = group_of(item)
     among_servers = fmean([*map([*GROUPS].index, servers_of(item))] or [-1])
-    return group != "large", group in SERVING_MODULES, among_servers
+    return group != "large", group in SERVING_GROUPS, among_servers
 
 
 @pytest.hookimpl(tryfirst=True)
