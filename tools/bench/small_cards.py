@@ -40,7 +40,8 @@ def quantised_omni(quantization_config: dict[str, Any]) -> Callable[[Path], None
     return write
 
 
-OMNI_LOADS = [speech.CHATS[0], replace(media_rows.SPOKEN, streams=STREAMS, requests=2), media_rows.PHOTO]
+THINKER_ALONE = Workload("text", requests=6, words=92, tokens=256)
+OMNI_LOADS = [THINKER_ALONE, speech.CHATS[0], replace(media_rows.SPOKEN, streams=STREAMS, requests=2), media_rows.PHOTO]
 CASES = {
     "Qwen3-Omni, 4-bit": Case(quantised_omni(AWQ), 32, OMNI_LOADS),
     "Qwen3-Omni, FP8": Case(quantised_omni(FP8_BLOCKS), 46, OMNI_LOADS),
@@ -107,7 +108,7 @@ def speak(folder: Path, case: Case) -> None:
         served(folder, gpu_memory=f"{case.gibibytes}GiB", quantization=case.quantization) as target,
     ):
         rows = measure(target, case.workloads)
-    if any(row["gapless"] < 1 for row in rows):
+    if any(row["gapless"] not in (None, 1) for row in rows):
         raise SystemExit("a stream had a gap")
 
 
@@ -116,6 +117,14 @@ def speech_models(folder: Path) -> None:
         print(name, flush=True)
         (folder / str(number)).mkdir()
         speak(folder / str(number), case)
+    bf16_thinker(folder / "bf16")
+
+
+def bf16_thinker(folder: Path) -> None:
+    """For the quantised thinkers' first rows to be set beside."""
+    print("Qwen3-Omni, bf16, with no limit", flush=True)
+    with served(presets.write_omni(folder)) as target:
+        measure(target, OMNI_LOADS[:2])
 
 
 def qwen_image(folder: Path) -> None:
