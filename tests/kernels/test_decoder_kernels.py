@@ -55,6 +55,7 @@ def close(ours, expected):
         ("add", 24, 300, None),
         ("swiglu", 44, 128, 1e-5),
         ("geglu", 44, 48, 1e-5),
+        ("gelu", 44, 48, 1e-5),
         ("logits", 9, 700, 1e-5),
     ],
 )
@@ -146,6 +147,27 @@ def test_attention(monkeypatch, decode, many, parts, count, kv_count, width, win
     close(our_state[3], state[3])
 
 
+def test_attention_to_whole_sequences():
+    heads = Heads(4, 2, 24, None, 1 + random(2, 24, scale=0.2))
+    tile = FUSED.tile_tokens(heads)
+    staging = StepInputs(Device(PLACE, torch.float32, FUSED), 96, 8, 8, lengths=(8,))
+    staging.host["lengths"][:5] = [1, 70, 70, 70, 9]
+    staging.send([(0, 1, 0), (0, 70, 1), (0, 9, 6)], np.arange(7, dtype=np.int32), tile)
+    qkv = random(96, 192)
+    rope = random(96, 2, 24, scale=0.7)
+    cache = torch.full((7 * PAGE, 2, 2, 24), torch.nan, device=PLACE)
+    (ours, _), (expected, _) = both("attention", qkv, heads, rope, cache, staging.layout(96, 3, tile))
+    close(ours[:80], expected[:80])
+    close(expected[1:71], PLAIN.masked_attention(qkv[1:71], heads, rope[1:71], None))
+
+
+@pytest.mark.parametrize(("length", "width", "normed"), [(3, 128, False), (11, 24, True), (37, 64, False)])
+def test_short_attention(length, width, normed):
+    heads = Heads(4, 2, width, None, 1 + random(2, width, scale=0.2) if normed else None)
+    arguments = random(3 * length, 8 * width), heads, random(length, 2, width, scale=0.7)
+    close(FUSED.short_attention(*arguments), PLAIN.short_attention(*arguments))
+
+
 @pytest.mark.parametrize("tokens", [1, 2, 5, 40])
 @pytest.mark.parametrize(("shared", "renormalise", "here"), [(0, True, 6), (2, False, 6), (1, True, 2)])
 def test_experts(tokens, shared, renormalise, here):
@@ -165,7 +187,8 @@ def test_experts(tokens, shared, renormalise, here):
 
 
 @pytest.mark.parametrize("vocabulary", [300, 20_000])
-def test_sampling(vocabulary):
+@pytest.mark.parametrize("nucleus_first", [False, True])
+def test_sampling(vocabulary, nucleus_first):
     each = [
         Sampling(temperature=0),
         Sampling(temperature=0, repetition_penalty=3),
@@ -183,7 +206,14 @@ def test_sampling(vocabulary):
     seen = (random(len(each), vocabulary) > 0).to(torch.int8)
     bans = torch.randint(NEVER + 1, (vocabulary,)).to(PLACE, torch.int8)
     (_, ours), (_, expected) = both(
-        "sample", random(len(each), vocabulary, scale=2), ints(sampler_rows), seen, bans, ints([0] * len(each)), 3
+        "sample",
+        random(len(each), vocabulary, scale=2),
+        ints(sampler_rows),
+        seen,
+        bans,
+        ints([0] * len(each)),
+        3,
+        nucleus_first,
     )
     assert ours[4].tolist() == expected[4].tolist()
     assert torch.equal(ours[2], expected[2])

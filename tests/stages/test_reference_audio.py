@@ -25,7 +25,7 @@ from omnitriton.protocol.settings import Settings
 from omnitriton.protocol.topology import SAMPLE_RATE
 from omnitriton.stages.cache import ContentCache
 from omnitriton.stages.code2wav.codec import CodecWorker
-from omnitriton.stages.talker.reference_audio import LONGEST, MOST_WAITING, SHORTEST, ReferenceAudio
+from omnitriton.stages.talker.reference_audio import MOST_WAITING, ReferenceAudio
 from omnitriton.stages.worker import Port
 from tests.support import files
 from tests.support.reference import assert_same_audio
@@ -34,6 +34,8 @@ from tools.local_chain import LocalChain
 
 CPU = Device(torch.device("cpu"), torch.float32, PlainOps())
 PATIENCE = 20  # seconds
+SHORTEST = SAMPLE_RATE
+LONGEST = 61 * SAMPLE_RATE // 2
 
 
 class Padding(PlainOps):

@@ -1,6 +1,6 @@
 """Runs a streaming codec: chunks of many streams and of any lengths in one call, from a graph by total frames."""
 
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,30 +11,40 @@ from omnitriton.engine.input_buffers import StepInputs
 from omnitriton.engine.scheduler import pages_for
 from omnitriton.kernels.operands import PAGE, Frame
 from omnitriton.layers.decoder import Decoder
-from omnitriton.layers.vocoder import Vocoder
+from omnitriton.ops.device import Device
 
 LONGEST_CHUNK = 56  # frames of one stream in one call
 
 
-class Codec(Protocol):
-    """Codes are embedded, go through a transformer with a sliding window, and then through a vocoder."""
+class Codec:
+    """Owns a codec's weights and each slot's state. Frames are embedded, may go through a transformer with a sliding
+    window, and become samples.
 
+    `codes` is int32 [frames, groups]: each code plus `codebook` for each group before its own, or the bits of float32
+    latents. `frames` places each in its stream, by the columns of `Frame`.
+    """
+
+    device: Device
     groups: int
-    codebook: int
+    codebook = 0  # none where frames are latents
     samples_per_frame: int
-    transformer: Decoder
-    vocoder: Vocoder
-    table: Tensor  # each group's codebook in turn; a frame's vector is the sum of its codes'
+    skip = 0  # samples at a stream's start that are not played
+    transformer: Decoder | None = None
+    longest_chunk = LONGEST_CHUNK
+    slot_bytes = 0  # of state outside the transformer, where that is large
 
-    def inputs(self, vectors: Tensor, frames: Tensor) -> Tensor: ...
+    def embed(self, codes: Tensor, frames: Tensor) -> Tensor:
+        raise NotImplementedError
 
-    def latents(self, hidden: Tensor) -> Tensor: ...
+    def synthesise(self, hidden: Tensor, codes: Tensor, frames: Tensor) -> Tensor:
+        """float32 [frames, samples_per_frame]. `hidden` has not been through the transformer's final norm."""
+        raise NotImplementedError
 
 
 class Chunk(NamedTuple):
     slot: int  # holds the stream's state from call to call; position 0 starts it afresh
     position: int
-    codes: np.ndarray  # [frames, groups]
+    codes: np.ndarray  # [frames, groups] integers, as a codec's `codes` before any offset
 
 
 def ring_pages(window: int) -> int:
@@ -49,16 +59,15 @@ class CodecRunner:
     """
 
     def __init__(self, codec: Codec, slots: int, primes: bool = False) -> None:
-        transformer = codec.transformer
-        assert transformer.heads.window
         self.codec = codec
-        self._device = transformer.device
+        self._device = codec.device
         self._slots = slots
         self.most_frames = 256 if self._device.is_cuda else 32
-        self._window = transformer.heads.window
-        self._ring = ring_pages(transformer.heads.window)
-        self._cache = transformer.new_cache(slots * self._ring * PAGE)
-        self._tile_tokens = min(self._device.ops.tile_tokens(transformer.heads), 32)
+        transformer = codec.transformer
+        self._window = (transformer and transformer.heads.window) or 1
+        self._ring = ring_pages(self._window)
+        self._cache = transformer.new_cache(slots * self._ring * PAGE) if transformer else []
+        self._tile_tokens = min(self._device.ops.tile_tokens(transformer.heads), 32) if transformer else 32
         most = self.most_frames
         self._step_inputs = StepInputs(
             self._device, most, most, most * self._ring + 1, codes=(most, codec.groups), frames=(most, len(Frame))
@@ -81,7 +90,7 @@ class CodecRunner:
         self._received[: ends[-1]].copy_(self._pcm[: ends[-1]], non_blocking=True)
         self._device.synchronize()
         pcm = self._received.numpy()
-        skip = self.codec.vocoder.skip
+        skip = self.codec.skip
         rate = self.codec.samples_per_frame
         return [
             pcm[end - len(chunk.codes) : end].ravel()[max(0, skip - chunk.position * rate) :].tobytes()
@@ -115,8 +124,8 @@ class CodecRunner:
         self._step_inputs.send(runs, np.array(pages, np.int32), self._tile_tokens)
 
     def _decode(self, size: int) -> None:
-        latents = self.codec.latents(self._transform(size))
-        samples = self.codec.vocoder(latents, self._step_inputs.device["frames"][:size])
+        inputs = self._step_inputs.device
+        samples = self.codec.synthesise(self._transform(size), inputs["codes"][:size], inputs["frames"][:size])
         self._pcm[:size] = (samples.clamp_(-1, 1) * 32767).round_()
 
     def _prime(self, size: int) -> None:
@@ -126,7 +135,9 @@ class CodecRunner:
         codec = self.codec
         inputs = self._step_inputs.device
         frames = inputs["frames"][:size]
+        vectors = codec.embed(inputs["codes"][:size], frames)
+        if not codec.transformer:
+            return vectors
         layout = self._step_inputs.layout(size, self._slots, self._tile_tokens)
         rope = codec.transformer.rotary(frames[:, Frame.POSITION, None].float().expand(-1, 3))
-        vectors = self._device.ops.embed(inputs["codes"][:size], codec.table)
-        return codec.transformer(codec.inputs(vectors, frames), rope, self._cache, layout)
+        return codec.transformer(vectors, rope, self._cache, layout)

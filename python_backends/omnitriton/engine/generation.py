@@ -80,11 +80,20 @@ class Generation(Sequence):
         return given + [index + self._shift for index in range(start + len(given) // 3, end) for _ in range(3)]
 
 
+def content_mark(vectors: Tensor) -> int:
+    """What stands for injected vectors in a row, so that only equal ones share a prefix."""
+    return int.from_bytes(hashlib.blake2b(vectors.float().numpy().tobytes(), digest_size=7).digest(), "big")
+
+
+def stream_seed(seed: int, stream: str) -> int:
+    """Of 31 bits."""
+    return int.from_bytes(hashlib.blake2b(f"{stream} {seed}".encode(), digest_size=4).digest(), "big") >> 1
+
+
 def pack_sampling(sampling: Sampling, seed: int, stream: str) -> np.ndarray:
     """One sampler's row of settings. `stream` keeps the noise of a request's several samplers independent."""
     row = np.zeros(len(SamplerColumn), np.int32)
-    digest = hashlib.blake2b(f"{stream} {seed}".encode(), digest_size=4).digest()
-    row[SamplerColumn.SEED] = int.from_bytes(digest, "big") >> 1
+    row[SamplerColumn.SEED] = stream_seed(seed, stream)
     row[SamplerColumn.TOP_K] = max(sampling.top_k or 0, 0)
     row[SamplerColumn.BAN] = NEVER
     temperature = sampling.temperature if (sampling.temperature or 0) >= 1e-5 else 0  # less would overflow the scores

@@ -88,4 +88,5 @@ class StepInputs:
         slots = self.device["slots"][:tokens]
         pages = self.device["pages"]
         encoder_slots = self.device["encoder_slots"][:tiles] if "encoder_slots" in self.device else None
-        return Layout(slots, self.device["tiles"][:tiles], pages, tile_tokens, parts=parts, encoder_slots=encoder_slots)
+        lengths = self.device["lengths"][:tiles] if "lengths" in self.device else None
+        return Layout(slots, self.device["tiles"][:tiles], pages, tile_tokens, False, parts, encoder_slots, lengths)

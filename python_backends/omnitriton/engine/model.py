@@ -1,12 +1,14 @@
 """What the engine asks of an autoregressive model, and the plain language model that most are."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from omnitriton.engine.generation import Generation
 from omnitriton.engine.sequence import Row
-from omnitriton.kernels.operands import Linear, SamplerColumn
+from omnitriton.kernels.operands import Layout, Linear, SamplerColumn
 from omnitriton.layers.decoder import Decoder
 
 
@@ -39,6 +41,15 @@ class Model:
         kept = self.state_width + (0 if self.tap is None else self.decoder.width)
         return self.decoder.bytes_per_position + kept * self.device.dtype.itemsize
 
+    @property
+    def hidden_width(self) -> int:
+        """Of what `forward` gives."""
+        return self.decoder.width
+
+    def forward(self, ids: Tensor, layers: Callable[[Tensor], Tensor], rope: Tensor, layout: Layout) -> Tensor:
+        """From a step's rows to what `sample_step` takes. `layers` runs the decoder on vectors, in place."""
+        return layers(self.device.ops.embed(ids, self.table))
+
     def next_row(self, conditioning: int, sample: list[int]) -> Row:
         """It ends with the sample's ids, each plus a constant."""
         return tuple(sample)
@@ -65,6 +76,9 @@ class Model:
     def allocate(self, slots: int) -> None:
         """Makes the per-sequence tables. Padding uses the slot after the last."""
         self.seen = self.device.zeros(slots + 1, len(self.bans), dtype=torch.int8)
+
+    def allocate_cache(self, positions: int) -> None:
+        """Makes what it keeps for each position besides its decoder's cache, and counts in `bytes_per_position`."""
 
     def sample_step(self, hidden: Tensor, sampler_rows: Tensor, out: Tensor) -> None:
         """From the last layer's output [rows, width] and `sampler_rows` [rows, samplers, settings], fills `out`.

@@ -19,7 +19,7 @@ from omnitriton.engine.ruled_sampler import RuledSampler, StepLogprobs
 from omnitriton.engine.scheduler import pages_for
 from omnitriton.engine.sequence import Span
 from omnitriton.engine.tensor_parallel import Leader, Shape, SingleRank
-from omnitriton.kernels.operands import PAGE, SamplerColumn
+from omnitriton.kernels.operands import PAGE, Layout, SamplerColumn
 from omnitriton.ops.device import Event
 from omnitriton.protocol.settings import Settings
 
@@ -89,6 +89,7 @@ class Runner:
             **({"encoder_slots": (tiles,)} if model.cross_attends else {}),
         )
         model.allocate(sequences)
+        model.allocate_cache(pages * PAGE)
         self._cache = model.decoder.new_cache(pages * PAGE)
         self.ranks = SingleRank(model.decoder, self._cache)
         if device.split.size > 1:
@@ -99,7 +100,7 @@ class Runner:
         self._injections = InjectionBuffer(device, tokens, model.injection_depth, model.decoder.width)
         self._vectors = device.zeros(tokens * model.takes_vectors, model.decoder.width)
         self._vector_source = device.pinned(*self._vectors.shape, dtype=device.dtype)
-        self._hidden = device.zeros(sequences, model.decoder.width)
+        self._hidden = device.zeros(sequences, model.hidden_width)
         # Each token's row gets one of these added: the sample that it was missing, or the last, which stays zero.
         self._carried = device.zeros(sequences + 1, model.parts, dtype=torch.int32)
         self._sampled = self._carried[:sequences, -model.outputs :]
@@ -285,15 +286,21 @@ class Runner:
         )
 
     def _layers(self, shape: Shape, depth: int = 0, tap: int | None = None) -> Tensor:
-        """Injected vectors join the first `depth` layers' inputs."""
-        decoder = self._model.decoder
         inputs = self._step_inputs.device
         tokens = shape.tokens
         layout = self._step_inputs.layout(*shape)
         self.ranks.begin(shape, depth)
-        rope = decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
+        rope = self._model.decoder.rotary(inputs["positions"][:tokens].view(torch.float32))
         ids = inputs["rows"][:tokens] + self._carried.index_select(0, inputs["sources"][:tokens])
-        x = self._device.ops.embed(ids, self._model.table)
+        x = self._model.forward(ids, partial(self._run_decoder, rope, layout, depth, tap), rope, layout)
+        if self._model.state_width:
+            self._states[layout.slots] = self._model.state(ids, x)
+        return x
+
+    def _run_decoder(self, rope: Tensor, layout: Layout, depth: int, tap: int | None, x: Tensor) -> Tensor:
+        """Injected vectors join the first `depth` layers' inputs."""
+        decoder = self._model.decoder
+        tokens = len(x)
         normed = None
         if self._model.takes_vectors:
             x += self._vectors[:tokens]
@@ -309,8 +316,6 @@ class Runner:
                 if done < max(depth, 1):
                     self.ranks.share(x)
                 normed = decoder.run_layer(done, x, rope, self._cache, layout, normed)
-        if self._model.state_width:
-            self._states[layout.slots] = self._model.state(ids, x)
         return x
 
 

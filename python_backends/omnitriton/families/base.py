@@ -8,7 +8,7 @@ from omnitriton.loading.adapter import WEIGHTS, Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory import MemoryNeed
 from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
-from omnitriton.protocol.errors import RequestError, SetupError
+from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.messages import Capabilities, Speech
 from omnitriton.protocol.settings import Settings
@@ -56,10 +56,7 @@ class Family:
 
     @classmethod
     def recognises(cls, checkpoint: Checkpoint) -> bool:
-        try:
-            return checkpoint.json("config.json").get("model_type") in cls.model_types
-        except SetupError:  # another family may need no config.json
-            return False
+        return checkpoint.description().get("model_type") in cls.model_types
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         self.settings = settings

@@ -78,7 +78,7 @@ def _attend(
     QKV, GAINS, ROPE, CACHE, SLOTS, TILES, PAGES, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr,
     BD: tl.constexpr, EPS: tl.constexpr, LATE: tl.constexpr, WINDOW: tl.constexpr, DECODE: tl.constexpr,
     FEWEST: tl.constexpr, BM: tl.constexpr, BT: tl.constexpr, PARTS: tl.constexpr, PEAKS, BESIDE: tl.constexpr,
-    WARPS: tl.constexpr, PDL: tl.constexpr,
+    LENGTHS, WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """One tile and one KV head. It takes tiles of FEWEST tokens or more.
 
@@ -98,6 +98,8 @@ def _attend(
     mine = count == 1 if DECODE else count >= FEWEST
     low = 0 if WINDOW is None else tl.maximum(index - WINDOW + 1, 0)
     high = index if DECODE else index + count
+    if LENGTHS is not None:
+        high = tl.load(LENGTHS + tl.program_id(0))
     part = 0 if PARTS == 1 else tl.program_id(2)
     if PARTS > 1:
         length = tl.cdiv(high - low, PARTS * PAGE) * PAGE
@@ -136,7 +138,9 @@ def _attend(
             live = (t[:, None] < high) & (d < D)
             keys = tl.load(at, live, 0.0)
             values = tl.load(at + KV * D, live, 0.0)
-            visible = (t[None, :] < high) & (t[None, :] <= index + within)
+            visible = t[None, :] < high
+            if LENGTHS is None:
+                visible = visible & (t[None, :] <= index + within)
             if WINDOW is not None:
                 visible &= t[None, :] > index + within - WINDOW
             scores = tl.where(visible, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -float("inf"))
@@ -200,6 +204,38 @@ def _attend_one_page(
         _write(CACHE, slot + index, head // (H // KV), key, value, KV, D, BD)
 
 
+@triton.jit
+def _attend_short(
+    QKV, GAINS, ROPE, OUT, H: tl.constexpr, KV: tl.constexpr, D: tl.constexpr, BD: tl.constexpr, EPS: tl.constexpr,
+    LATE: tl.constexpr, LENGTH: tl.constexpr, BL: tl.constexpr, PDL: tl.constexpr,
+):  # fmt: skip
+    """One sequence and one query head, with no cache. Rows past the end repeat the last."""
+    begin(PDL)
+    head = tl.program_id(1)
+    lanes = tl.arange(0, BL)
+    d = tl.arange(0, BD)[None, :]
+    positions = tl.minimum(lanes, LENGTH - 1)[:, None]
+    tokens = tl.program_id(0) * LENGTH + positions
+    row = QKV + tokens * ((H + 2 * KV) * D)
+    own_key = row + (H + head // (H // KV)) * D
+    wait(PDL)
+    values = tl.load(own_key + KV * D + d, d < D, 0.0)
+    q = _rotated(row + head * D, GAINS, 0, ROPE, positions, D, BD, EPS, LATE).to(values.dtype)
+    keys = _rotated(own_key, GAINS, 1, ROPE, positions, D, BD, EPS, LATE).to(values.dtype)
+    scores = tl.where(lanes[None, :] < LENGTH, tl.dot(q, tl.trans(keys), input_precision="ieee") * D**-0.5, -1e30)
+    weights = tl.exp(scores - tl.max(scores, 1)[:, None])
+    mixed = tl.dot(weights.to(values.dtype), values, input_precision="ieee") / tl.sum(weights, 1)[:, None]
+    tl.store(OUT + (tokens * H + head) * D + d, mixed, (lanes[:, None] < LENGTH) & (d < D))
+
+
+def short_attention(qkv: Tensor, heads: Heads, rope: Tensor) -> Tensor:
+    length = len(rope)
+    shape = heads.count, heads.kv_count, heads.width, block(heads.width), heads.eps, heads.gains_last
+    out = qkv.new_empty(len(qkv), heads.count * heads.width)
+    launch(_attend_short, (len(qkv) // length, heads.count), qkv, heads.gains, rope, out, *shape, length, block(length))
+    return out
+
+
 def tile_tokens(heads: Heads) -> int:
     return max(2, TILE_ROWS // (heads.count // heads.kv_count))
 
@@ -235,7 +271,7 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         launch(_attend_one_page, (tiles, heads.count // queries), *tensors, *shape, queries, warps=1)
         return out
     # In a large step that has prompts, most tiles are single tokens, for which the prompts' kernel is too wide.
-    apart = not decode and not layout.one_page and tiles * heads.kv_count > MANY_PROGRAMS
+    apart = not decode and not layout.one_page and layout.lengths is None and tiles * heads.kv_count > MANY_PROGRAMS
     parts = layout.parts
     mixes = out
     peaks = None
@@ -251,7 +287,7 @@ def attention(qkv: Tensor, heads: Heads, rope: Tensor, cache: Tensor, layout: La
         launch(
             _attend, (tiles, heads.kv_count, parts), qkv, heads.gains, rope, cache, layout.slots, layout.tiles,
             layout.pages, mixes, *shape, heads.window, single, 1 + (apart and not single), rows,
-            max(16, span * 2 // qkv.element_size() // breadth), parts, peaks, apart and single,
+            max(16, span * 2 // qkv.element_size() // breadth), parts, peaks, apart and single, layout.lengths,
             warps=max(warps, breadth), stages=stages, pdl=AFTER_WAIT if apart and not single else AT_ONCE,
         )  # fmt: skip
     if parts > 1:

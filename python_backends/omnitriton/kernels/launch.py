@@ -88,10 +88,15 @@ def swiglu(pairs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
 
 
 @triton.jit
+def gelu(x):
+    """Its tanh form, written as a sigmoid."""
+    return x * tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+
+
+@triton.jit
 def geglu(pairs, ROWS: tl.constexpr, COLUMNS: tl.constexpr):
-    """With GELU's tanh form, written as a sigmoid."""
     gate, up = tl.split(tl.reshape(pairs, (ROWS, COLUMNS // 2, 2)))
-    return gate * tl.sigmoid(1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)) * up
+    return gelu(gate) * up
 
 
 @triton.jit

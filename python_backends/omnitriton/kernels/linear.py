@@ -5,7 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from omnitriton.kernels.launch import begin, block, geglu, launch, load_columns, prefetch, swiglu, wait
+from omnitriton.kernels.launch import begin, block, geglu, gelu, launch, load_columns, prefetch, swiglu, wait
 from omnitriton.kernels.operands import GATED, Epilogue, Linear
 from omnitriton.kernels.plans import Plan
 
@@ -23,6 +23,8 @@ def finish(acc, BIAS, Y, rows, M, tile, N: tl.constexpr, BM: tl.constexpr, BN: t
         halves = tile * (BN // 2) + tl.arange(0, BN // 2)[None, :]
         tl.store(Y + rows[:, None] * (N // 2) + halves, geglu(acc, BM, BN), live & (halves < N // 2))
     else:
+        if EPILOGUE == "gelu":
+            acc = gelu(acc)
         tl.store(Y + rows[:, None] * N + columns, acc, live & (columns < N))
 
 

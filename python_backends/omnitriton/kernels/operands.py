@@ -12,7 +12,7 @@ from omnitriton.protocol.quantisation import BITS, Encoding
 PAGE = 16  # positions in a page of the KV cache
 LARGEST_HALF = 65504.0
 
-Epilogue = Literal["store", "add", "swiglu", "geglu", "logits"]
+Epilogue = Literal["store", "add", "swiglu", "geglu", "gelu", "logits"]
 GATED = ("swiglu", "geglu")  # these halve the outputs
 
 
@@ -89,6 +89,7 @@ class Layout:
     one_page: bool = False  # every sequence fits one page, and there is no padding
     parts: int = 1  # when decoding, the programs that each history is divided among
     encoder_slots: Tensor | None = None  # [tiles]: the output of an encoder that each tile's sequence attends to
+    lengths: Tensor | None = None  # [tiles]: of each tile's sequence, all of which it sees. Without, only its past
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
 
 

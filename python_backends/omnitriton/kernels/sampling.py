@@ -23,13 +23,16 @@ def _noise(ids, key):
 
 
 @triton.jit
-def _above(SCORES, held, floor, peak, V: tl.constexpr, BV: tl.constexpr, MASS: tl.constexpr):
-    """How many scores are above `floor`, or with MASS the sum of their odds. A small vocabulary is all in `held`."""
+def _above(SCORES, held, floor, peak, power, V: tl.constexpr, BV: tl.constexpr, MASS: tl.constexpr):
+    """How many scores are above `floor`, or with MASS the sum of their odds to a `power`.
+
+    A small vocabulary is all in `held`.
+    """
     total = tl.zeros((BV,), tl.float32)
     for start in range(0, V, BV):
         ids = start + tl.arange(0, BV)
         scores = held if V <= BV else tl.load(SCORES + ids, ids < V, -INF)
-        total += tl.where(scores > floor, tl.exp(scores - peak) if MASS else 1.0, 0.0)
+        total += tl.where(scores > floor, tl.exp((scores - peak) * power) if MASS else 1.0, 0.0)
     return tl.sum(total)
 
 
@@ -59,7 +62,7 @@ def _gumbel_max(SCORES, held, noise, floor, key, noisy, V: tl.constexpr, BV: tl.
 )
 def _sample(
     LOGITS, SAMPLERS, SEEN, BANS, OUT, group, sampler_stride, out_stride, V: tl.constexpr, BV: tl.constexpr,
-    PDL: tl.constexpr,
+    NUCLEUS_FIRST: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     begin(PDL)
     row = tl.program_id(0)
@@ -104,7 +107,7 @@ def _sample(
     rounds = tl.where(noisy & (top_k > 0) & (top_k < V), 32, 0)
     while rounds > 0:
         middle = (floor + ceiling) / 2
-        count = _above(SCORES, held, middle, peak, V, BV, False)
+        count = _above(SCORES, held, middle, peak, 1.0, V, BV, False)
         floor = tl.where(count >= top_k, middle, floor)
         ceiling = tl.where(count >= top_k, ceiling, middle)
         rounds = tl.where(count == top_k, 0, rounds - 1)
@@ -112,12 +115,14 @@ def _sample(
     # Top-p: a winner outside the nucleus rules out itself and all below it, and the race is run again.
     token = _gumbel_max(SCORES, held, noise, floor, key, noisy, V, BV)
     if noisy & (top_p < 1):
-        nucleus = top_p * _above(SCORES, held, floor, peak, V, BV, True)
+        power = temperature if NUCLEUS_FIRST else 1.0
+        nucleus = top_p * _above(SCORES, held, -INF if NUCLEUS_FIRST else floor, peak, power, V, BV, True)
         rounds = tl.full((), 256, tl.int32)
         while rounds > 0:
             floor = tl.load(SCORES + token)
-            likelier = _above(SCORES, held, floor, peak, V, BV, True)
-            rounds = tl.where((likelier > 0) & (likelier >= nucleus), rounds - 1, 0)
+            likelier = _above(SCORES, held, floor, peak, power, V, BV, True)
+            mass = likelier + tl.exp((floor - peak) * power) if NUCLEUS_FIRST else likelier
+            rounds = tl.where((likelier > 0) & (mass >= nucleus), rounds - 1, 0)
             if rounds > 0:
                 token = _gumbel_max(SCORES, held, noise, floor, key, noisy, V, BV)
     tl.store(OUT + row * out_stride, token)
@@ -125,14 +130,19 @@ def _sample(
 
 
 def sample(
-    logits: Tensor, sampler_rows: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int = 0
+    logits: Tensor,
+    sampler_rows: Tensor,
+    seen: Tensor,
+    bans: Tensor | None,
+    out: Tensor,
+    group: int = 0,
+    nucleus_first: bool = False,
 ) -> None:
     """Overwrites `logits`."""
     rows, vocabulary = logits.shape
     launch(
         _sample, (rows,), logits, sampler_rows, seen, bans, out, group, sampler_rows.stride(0), out.stride(0),
-        vocabulary,
-        block(vocabulary, 8192), warps=8 if vocabulary <= 4096 else 16, pdl=AFTER_WAIT,
+        vocabulary, block(vocabulary, 8192), nucleus_first, warps=8 if vocabulary <= 4096 else 16, pdl=AFTER_WAIT,
     )  # fmt: skip
 
 

@@ -1,15 +1,12 @@
 """The code predictor: given a talker's state and a frame's first code, it samples the frame's other codes."""
 
 from collections.abc import Callable
-from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from omnitriton.kernels.operands import PAGE, CachedLayer, Layout, WholePass
-from omnitriton.layers.decoder import Decoder, DecoderVariant
-from omnitriton.layers.weights import Weights
+from omnitriton.kernels.operands import PAGE, CachedLayer, Layout, Linear, WholePass
+from omnitriton.layers.decoder import Decoder
 from omnitriton.ops.device import Event
 from omnitriton.protocol.errors import SetupError
 
@@ -24,24 +21,27 @@ class CodePredictor:
     Each frame starts with an empty cache and fits one page, so every pass's layout is known beforehand.
     """
 
-    def __init__(self, weights: Weights, config: Any, tables: list[Tensor], talker: Decoder) -> None:
-        """`tables` embed each group's codes, at the talker's width."""
+    def __init__(
+        self,
+        decoder: Decoder,
+        tables: list[Tensor],
+        heads: list[Linear],
+        state: Callable[[Tensor], Tensor],
+        nucleus_first: bool = False,
+    ) -> None:
+        """`tables` embed each group's codes, and `heads` give the logits of each group but the first. `state` takes
+        the output of the talker's last layer to the first position's input. For `nucleus_first`, see `ops.sample`.
+        """
         self.groups = len(tables)
-        self.vocabulary = config.vocab_size
-        self._device = weights.device
+        self.vocabulary = heads[0].weight.shape[0]
+        self._device = decoder.device
         if self.groups > PAGE:
             raise SetupError(f"a frame of {self.groups} codes is not supported: the most is {PAGE}")
-        self._decoder = Decoder(weights.unsplit() / "model", config, DecoderVariant())
-        width = config.hidden_size
-        heads = weights.stack("lm_head.{}.weight", self.groups - 1, config.vocab_size, width)
-        self._heads = [weights.linear(head, norm=self._decoder.norm) for head in heads]
+        self._decoder = decoder
         self._tables = tables
-        self._state: Callable[[Tensor], Tensor] = talker.final_norm
-        if width != talker.width:  # the codes' embeddings are projected once, here
-            own = weights / "small_to_mtp_projection"
-            narrowing = own.take("weight", width, talker.width), own.take("bias", width)
-            self._tables = [torch.nn.functional.linear(table, *narrowing) for table in tables]
-            self._state = partial(self._device.ops.linear, layer=weights.linear(*narrowing, norm=talker.norm))
+        self._heads = heads
+        self._state = state
+        self._nucleus_first = nucleus_first
 
     def allocate(self, rows: int) -> None:
         place = self._device.place
@@ -75,7 +75,7 @@ class CodePredictor:
             if group == max(1, self.groups - LAST_PASSES - len(hidden) // ROWS_A_PASS):
                 nearly_done.queue()
             logits = self._logits(state, codes[:, group - 1], group)
-            self._device.ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group)
+            self._device.ops.sample(logits, sampler_rows, self._seen, None, codes[:, group], group, self._nucleus_first)
 
     def _logits(self, state: Tensor, codes: Tensor, group: int) -> Tensor:
         """Of this group, whose position is its number, after the `codes` of the one before."""

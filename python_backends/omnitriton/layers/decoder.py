@@ -20,7 +20,18 @@ from omnitriton.ops.plain import PlainOps
 from omnitriton.ops.quantised import dense
 from omnitriton.protocol.errors import SetupError
 
-ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh"}  # transformers' name for each gate's
+# transformers' name for each gate's
+ACTIVATIONS = {"swiglu": "silu", "geglu": "gelu_pytorch_tanh", "gelu": "gelu_pytorch_tanh"}
+# For `Weights.spelt`, where a checkpoint has the names of Meta's own Llama code.
+LLAMA_SPELLINGS = {
+    **{f"self_attn.{name}_proj": f"attention.w{name}" for name in ("q", "k", "v", "qkv", "o")},
+    "self_attn.": "attention.",
+    "mlp.gate_proj": "feed_forward.w1",
+    "mlp.down_proj": "feed_forward.w2",
+    "mlp.up_proj": "feed_forward.w3",
+    "input_layernorm": "attention_norm",
+    "post_attention_layernorm": "ffn_norm",
+}
 
 M = TypeVar("M", bound=Matrix)
 
@@ -37,10 +48,15 @@ class DecoderVariant:
     shared_expert: bool = False
     rotary_blocks: bool = False  # time, row and column each have one run of a head's frequencies
     full_layers: tuple[int, ...] = ()  # that have no window
-    gate: Epilogue = "swiglu"
+    gate: Epilogue = "swiglu"  # with "gelu" there is none, and the MLP has biases
     gains_from_one: bool = False  # a norm's gain is one more than its saved weight
     branch_norms: bool = False  # each branch's output is normalised before it is added
     joined_projections: bool = False  # queries, keys and values are saved as one matrix, and so are gate and up
+    joined_qkv: bool = False  # only the first three are
+    adjacent_pairs: bool = False  # the rotation pairs each channel with the next
+    branch_scale: float = 1  # of both branches of every layer
+    final_norm: bool = True
+    shared_gate: bool = True  # the shared expert has one
 
 
 @dataclass(frozen=True)
@@ -76,7 +92,8 @@ class Decoder:
             portable = weights.on(Device(torch.device("cpu"), torch.float32, PlainOps()))
             self.init_args = portable, config, variant  # what the other ranks build their decoders from
         self.layers = [_layer(weights / "layers" / at, config, variant, at) for at in range(config.num_hidden_layers)]
-        self.norm = _gain(weights / "norm", self.width, variant), config.rms_norm_eps
+        gain = _gain(weights / "norm", self.width, variant) if variant.final_norm else self.device.zeros(self.width) + 1
+        self.norm = gain, config.rms_norm_eps
         self.heads = self.layers[0].heads
         self.attention_parity = _active_weights(self.layers[-1]) / (2 * self.heads.count * self.heads.width)
         self._rotary_by_layer = FULL_ATTENTION in config.rope_parameters
@@ -99,7 +116,8 @@ class Decoder:
     def widened_bytes(self) -> int:
         """Of the largest quantised matrix, when a large step has it whole."""
         mlps = [matrix for layer in self.layers if isinstance(layer.mlp, tuple) for matrix in layer.mlp]
-        sizes = [each.weight.numel() for each in (self.layers[0].qkv, *mlps) if each.quantised is not None]
+        matrices = self.layers[0].qkv, self.layers[0].out, *mlps
+        sizes = [each.weight.numel() for each in matrices if each.quantised is not None]
         return max(sizes, default=0) * self.device.dtype.itemsize
 
     def new_cache(self, slots: int) -> list[Tensor]:
@@ -110,6 +128,14 @@ class Decoder:
         normed = None
         for index in range(len(self.layers)):
             normed = self.run_layer(index, x, rope, cache, layout, normed)
+        return x
+
+    def run_with(self, x: Tensor, attend: Callable[[Tensor, int], Tensor]) -> Tensor:
+        """As a call, with other attention: from a layer's queries, keys and values, and its index. No experts."""
+        normed = None
+        for index, layer in enumerate(self.layers):
+            mixed = attend(self._read(x, normed, layer.qkv, "store"), index)
+            normed = self.finish_layer(layer, x, mixed)
         return x
 
     def run_layer(
@@ -123,12 +149,13 @@ class Decoder:
         mixed = ops.attention(self._read(x, normed, layer.qkv, "store"), layer.heads, rope, cache[index], layout)
         return self.finish_layer(layer, x, mixed, layout.slots)
 
-    def finish_layer(self, layer: Layer, x: Tensor, mixed: Tensor, slots: Tensor) -> Tensor | None:
+    def finish_layer(self, layer: Layer, x: Tensor, mixed: Tensor, slots: Tensor | None = None) -> Tensor | None:
         """All that follows attention, whose output is `mixed`. A token with a negative slot is padding."""
         ops = self.device.ops
         normed = self._add_product(x, mixed, layer.out, layer.branch_gains[0])
         mlp = layer.mlp
         if isinstance(mlp, Experts):
+            assert slots is not None
             self._add(x, lambda into: ops.experts(x, mlp, slots, into))
             return None
         inner = self._read(x, normed, mlp[0], self._gate)
@@ -172,27 +199,33 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     biased = getattr(config, "attention_bias", False)
     split = weights.device.split
     parts = {name: share(size // head, split, head) for name, size in sizes.items()}
+    order = torch.arange(head).view(-1, 2).T.flatten() if variant.adjacent_pairs else paired_order(config, head)
 
     def scaled(name: str, weight: Matrix, bias: Tensor | None = None) -> Linear:
-        if not variant.layer_scales:
+        if variant.layer_scales:
+            scale = weights.take(f"{name}_layer_scale.scale", width)
+        elif variant.branch_scale != 1:
+            scale = weights.device.zeros(width) + variant.branch_scale
+        else:
             return weights.linear(weight, bias)
-        scale = weights.take(f"{name}_layer_scale.scale", width)
         return weights.linear(dense(weight, scale.dtype) * scale[:, None], None if bias is None else bias * scale)
 
     def gain(name: str) -> Tensor:
         return _gain(weights / f"{name}_layernorm", width, variant)
 
     def joined(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if (order := paired_order(config, head)) is not None:
+        if order is not None:
             q, k = (each.unflatten(0, (-1, head))[:, order].flatten(0, 1) for each in (q, k))
         return torch.cat([q, k, v])
 
-    saved_as = "qkv" * variant.joined_projections
+    saved_as = "qkv" * (variant.joined_projections or variant.joined_qkv)
     has_bias = biased or variant.qkv_bias
     qkv_bias = joined(*_projections(attention.take, sizes, parts, "bias", (), saved_as)) if has_bias else None
     projections = _projections(attention.matrix, sizes, parts, "weight", (width,), saved_as)
     qkv = weights.linear(combined(joined, projections, weights.device.dtype), qkv_bias, (gain("input"), eps))
     gains = _head_gains(attention, config, variant) if variant.head_norms else None
+    if gains is not None and variant.adjacent_pairs:
+        gains = gains[:, order]
     window = None if index in variant.full_layers else variant.window
     counts = config.num_attention_heads // split.size, max(1, config.num_key_value_heads // split.size)
     heads = Heads(*counts, head, window, gains, eps, variant.gains_last)
@@ -201,6 +234,9 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     norm = gain("pre_feedforward" if variant.branch_norms else "post_attention"), eps
     if variant.shared_expert or _is_sparse(config, index):
         return Layer(qkv, heads, out, _experts(weights / "mlp", config, variant, norm))
+    if variant.gate == "gelu":
+        widen = (weights / "mlp.up_proj").affine(config.intermediate_size, width, norm=norm)
+        return Layer(qkv, heads, out, (widen, (weights / "mlp.down_proj").affine(width, config.intermediate_size)))
     up, down = _mlp(weights / "mlp", width, config.intermediate_size, variant.joined_projections)
     branch_gains = (gain("post_attention"), gain("post_feedforward")) if variant.branch_norms else (None, None)
     return Layer(qkv, heads, out, (weights.linear(up, norm=norm), scaled("mlp", down)), branch_gains)
@@ -284,10 +320,13 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
     down = weights.matrices("experts.{}.down_proj.weight", count, width, inner, part=(which, ALL, rows))
     here, _, inner = down.shape
     if variant.shared_expert:  # cut into pieces of the routed experts' size, so that the same kernels run it
-        shared_up, shared_down = _shared_pieces(weights / "shared_expert", config, inner)
+        shared_up, shared_down = _shared_pieces(weights / "shared_expert", config, inner, variant.shared_gate)
         up = combined(lambda *each: torch.cat(each), [up, shared_up], dtype)
         down = combined(lambda *each: torch.cat(each), [down, shared_down], dtype)
-        router = torch.cat([router, weights.take("shared_expert_gate.weight", 1, width)])
+        gate = (
+            weights.take("shared_expert_gate.weight", 1, width) if variant.shared_gate else router.new_zeros(1, width)
+        )
+        router = torch.cat([router, gate])
     return Experts(
         weights.linear(router, norm=norm),
         up.mul_(norm[0]) if isinstance(up, Tensor) else with_gain(up, norm[0]),
@@ -300,11 +339,12 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
     )
 
 
-def _shared_pieces(weights: Weights, config: Any, inner: int) -> tuple[Matrix, Matrix]:
+def _shared_pieces(weights: Weights, config: Any, inner: int, gated: bool) -> tuple[Matrix, Matrix]:
+    """One that is not `gated` gets a gate of zeros, whose sigmoid is a half. So it is doubled."""
     width = config.hidden_size
     plain = weights.on(replace(weights.device, quantisation=None))
     up, down = (dense(each, plain.device.dtype) for each in _mlp(plain, width, config.shared_expert_intermediate_size))
     padding = -down.shape[1] % inner
     up = F.pad(up, (0, 0, 0, 2 * padding)).view(-1, 2 * inner, width)
-    down = F.pad(down, (0, padding)).view(width, -1, inner).transpose(0, 1)
+    down = F.pad(down if gated else 2 * down, (0, padding)).view(width, -1, inner).transpose(0, 1)
     return weights.quantised(up), weights.quantised(down)

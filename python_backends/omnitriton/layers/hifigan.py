@@ -24,9 +24,12 @@ class Convolution(NamedTuple):
     stride: int = 1
 
     def __call__(self, x: Tensor) -> Tensor:
+        groups = x.shape[1] // self.weight.shape[1]
         if self.before == self.after:
-            return F.conv1d(x, self.weight, self.bias, self.stride, self.before, self.dilation)
-        return F.conv1d(F.pad(x, (self.before, self.after)), self.weight, self.bias, self.stride, 0, self.dilation)
+            return F.conv1d(x, self.weight, self.bias, self.stride, self.before, self.dilation, groups)
+        return F.conv1d(
+            F.pad(x, (self.before, self.after)), self.weight, self.bias, self.stride, 0, self.dilation, groups
+        )
 
 
 def convolution(weights: Weights, outputs: int, inputs: int, taps: int, causal: bool, dilation: int = 1) -> Convolution:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from omnitriton.layers.decoder_config import STRETCHED
 from omnitriton.protocol.errors import SetupError
 
 FULL_ATTENTION = "full_attention"  # transformers' two `layer_types`
@@ -21,9 +22,12 @@ class Rotary:
         parameters = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
         kind = parameters.get("rope_type", "default")
         rotated = _rotated_width(parameters, width)
-        if kind == "default":
+        if kind in ("default", STRETCHED):
             rates = 1 / parameters["rope_theta"] ** (torch.arange(0, rotated, 2).float() / rotated)
             scale = 1.0
+            if kind == STRETCHED:
+                rates /= torch.tensor(parameters["factors"])
+                scale = parameters["attention_factor"]
         elif kind in ("linear", "llama3", "yarn", "longrope"):
             rates, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
         else:

@@ -1,7 +1,7 @@
 """Where a model's tensors come from. A model asks for each by its name and shape on disk."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import torch
@@ -10,10 +10,13 @@ from torch import Tensor
 from omnitriton.kernels.operands import Linear, Matrix, QuantisedMatrix
 from omnitriton.layers.matrices import with_gain
 from omnitriton.ops.device import Device, Sharding
+from omnitriton.ops.plain import PlainOps
 from omnitriton.ops.quantised import quantise
 
 Part = tuple[slice, ...]
 ALL = slice(None)
+# For `spelt`, where the weight normalisation was torch's newer one.
+PARAMETRIZED = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
 
 
 class Weights:
@@ -26,6 +29,7 @@ class Weights:
         self.device = device
         self._prefix = ""
         self._renamed = "", ""
+        self._spellings: Mapping[str, str] = {}
         self._keeps_saved_form = False
 
     def __truediv__(self, part: str | int) -> "Weights":
@@ -44,6 +48,16 @@ class Weights:
         renamed._renamed = usual, saved
         return renamed
 
+    def spelt(self, spellings: Mapping[str, str]) -> "Weights":
+        """Each key that a name has, in this order, is its value on disk."""
+        spelt = copy.copy(self)
+        spelt._spellings = spellings
+        return spelt
+
+    def in_plain_ops(self, dtype: torch.dtype | None = None) -> "Weights":
+        """For layers that take any length with no graph, and so must not wait for a kernel to be compiled."""
+        return self.on(Device(self.device.place, dtype or self.device.dtype, PlainOps()))
+
     def unsplit(self) -> "Weights":
         """For a small decoder that rank 0 runs alone, and that is never quantised."""
         return self.on(replace(self.device, split=Sharding(), quantisation=None))
@@ -57,6 +71,17 @@ class Weights:
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """`shape` is the whole tensor's. With `part`, only that is read."""
         return self._get([self._prefix + name], shape, (ALL, *part))[0]
+
+    def affine(self, outputs: int, inputs: int, bias: bool = True, norm: tuple[Tensor, float] | None = None) -> Linear:
+        """A saved `nn.Linear`. For `norm`, see `linear`."""
+        return self.linear(self.take("weight", outputs, inputs), self.take("bias", outputs) if bias else None, norm)
+
+    def weight_normed(self, *shape: int) -> Tensor:
+        """A convolution's weight, saved as `weight_g` and `weight_v` by torch's weight normalisation."""
+        exact = self.in_plain_ops(torch.float32)
+        direction = exact.take("weight_v", *shape)
+        length = exact.take("weight_g", shape[0], 1, 1)
+        return (direction * (length / direction.norm(dim=(1, 2), keepdim=True))).to(self.device.dtype)
 
     def stack(self, pattern: str, count: int, *shape: int, part: Part = ()) -> Tensor:
         """The tensors whose names are `pattern` with each index in place of `{}`."""
@@ -97,6 +122,8 @@ class Weights:
         return self._read_plain(self._on_disk(names), shape, part)
 
     def _on_disk(self, names: Sequence[str]) -> list[str]:
+        for usual, saved in self._spellings.items():
+            names = [name.replace(usual, saved) for name in names]
         usual, saved = self._renamed
         return [saved + name.removeprefix(usual) if name.startswith(usual) else name for name in names]
 

@@ -2,10 +2,10 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -15,6 +15,8 @@ from omnitriton.protocol.lazy import lazy
 hub = lazy("huggingface_hub")  # `omnitriton build` runs without it
 
 DESCRIPTIONS = ["*.json", "*.jinja", "*.yaml", "*merges.txt", "tokenizer.model"]
+
+T = TypeVar("T")
 
 _only_descriptions = ContextVar("only_descriptions", default=False)
 
@@ -66,6 +68,15 @@ class Checkpoint:
         except (OSError, ValueError) as error:
             raise SetupError(f"{self.name} has no readable {file}: {error}") from None
 
+    def description(self, file: str = "config.json") -> dict[str, Any]:
+        """As `json`, to recognise it by: empty if the file cannot be read, which its own family will report."""
+        with suppress(SetupError):
+            return self.json(file)
+        return {}
+
+    def describes(self, *keys: str) -> bool:
+        return self.description().keys() >= set(keys)
+
     def has(self, *files: str) -> bool:
         return any((self.folder / file).exists() for file in files)
 
@@ -82,6 +93,18 @@ class Checkpoint:
         if missing := [name for name in names if not (folder / name).exists()]:
             raise SetupError(f"{self.name} lacks {missing[0]}; --load-format dummy runs without weights")
         return [folder / name for name in names]
+
+    def config(self, kind: type[T], file: str = "config.json") -> T:
+        """The file as a msgspec struct."""
+        try:
+            return msgspec.convert(self.json(file), kind)
+        except msgspec.ValidationError as error:
+            raise SetupError(f"{file} of {self.name} is not supported: {error}") from None
+
+    def first_of(self, *names: str) -> list[Path]:
+        """As `files`, for the first of these that it has."""
+        asked = (name for name in names if self.dummy or (self.fetch([name]) / name).exists())
+        return self.files(next(asked, names[0]))
 
     def fetch(self, patterns: list[str], skipped: list[str] | None = None) -> Path:
         if Path(self.name).is_dir():

@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.protocol.errors import SetupError
 
 TOKENIZER_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
 TEMPLATE = """\
@@ -49,3 +50,14 @@ def read_tokenizer(checkpoint: Checkpoint, vocabulary: int, specials: dict[str, 
     if checkpoint.dummy and not checkpoint.has(*TOKENIZER_FILES):
         return stand_in_tokenizer(vocabulary, specials)
     return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+
+
+def read_tokenizer_file(
+    checkpoint: Checkpoint, vocabulary: int, specials: dict[str, int], kind: Any = PreTrainedTokenizerFast
+) -> Any:
+    """As `read_tokenizer`, from tokenizer.json, for a checkpoint that may name a tokenizer class in its own code."""
+    if checkpoint.has("tokenizer.json"):
+        return kind.from_pretrained(checkpoint.folder)
+    if checkpoint.dummy:
+        return stand_in_tokenizer(vocabulary, specials)
+    raise SetupError(f"{checkpoint.name} lacks tokenizer.json")

@@ -138,6 +138,7 @@ class MetaWeights(_UnsavedWeights):
         device = Device(torch.device("meta"), dtype, PlainOps(), split=split, quantisation=quantisation)
         super().__init__(device, config)
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.saved_shapes: dict[str, tuple[int, ...]] = {}  # of whole tensors, however little of one is read
         self._savings: list[int] = []  # by quantising, in bytes
 
     @property
@@ -151,6 +152,10 @@ class MetaWeights(_UnsavedWeights):
             size = matrix.words.nbytes + matrix.scales.numel() * group_bytes
             self._savings.append(matrix.shape.numel() * self.device.dtype.itemsize - size)
         return matrix
+
+    def _read_plain(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
+        self.saved_shapes.update(dict.fromkeys(names, shape))
+        return super()._read_plain(names, shape, part)
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         self.shapes.update(dict.fromkeys(names, shape))

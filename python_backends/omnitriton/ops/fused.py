@@ -29,6 +29,7 @@ class FusedOps(PlainOps):
     tile_tokens = staticmethod(paged_attention.tile_tokens)
     history_parts = staticmethod(paged_attention.history_parts)
     attention = staticmethod(paged_attention.attention)
+    short_attention = staticmethod(paged_attention.short_attention)
     embed = staticmethod(linear.embed)
     normalise = staticmethod(linear.normalise)
     swiglu = staticmethod(linear.gate)

@@ -73,10 +73,12 @@ class PlainOps(FlowOps, JointOps):
         return F.rms_norm(x, gain.shape, gain, eps) if bias is None else F.layer_norm(x, gain.shape, gain, bias, eps)
 
     def linear(self, x: Tensor, layer: Linear, epilogue: Epilogue = "store", into: Tensor | None = None) -> Tensor:
-        """The product as it is, added to `into`, through a gate, or as float32 logits."""
+        """The product as it is, added to `into`, through a gate or GELU, or as float32 logits."""
         x = x if layer.eps is None else self.normalise(x, layer.eps)
         if into is not None:
             return self.add_product(x, layer, into)
+        if epilogue == "gelu":
+            return self.gelu_product(x, layer, tanh=True)
         y = self.product(x, layer)
         if epilogue == "geglu":
             return F.gelu(y[:, 0::2], approximate="tanh") * y[:, 1::2]
@@ -123,6 +125,19 @@ class PlainOps(FlowOps, JointOps):
             mixed = F.scaled_dot_product_attention(q[tokens].transpose(1, 2), keys, values, visible, enable_gqa=True)
             out[tokens] = mixed.transpose(1, 2)
         return out.flatten(1)
+
+    def short_attention(self, qkv: Tensor, heads: Heads, rope: Tensor) -> Tensor:
+        """Attention with no mask or cache, within sequences that lie end to end. `rope` is one sequence's."""
+        return self.masked_attention(qkv, heads, rope, None)
+
+    def masked_attention(self, qkv: Tensor, heads: Heads, rope: Tensor, visible: Tensor | None) -> Tensor:
+        """Likewise for sequences of any length, in which each query sees the keys that are `visible` to it."""
+        length = len(rope)
+        qk, v = qkv.unflatten(1, (-1, heads.width)).split([heads.count + heads.kv_count, heads.kv_count], 1)
+        q, k = rotate_heads(qk, heads, rope.repeat(len(qkv) // length, 1, 1)).split([heads.count, heads.kv_count], 1)
+        q, k, v = (each.unflatten(0, (-1, length)).transpose(1, 2) for each in (q, k, v))
+        mixed = F.scaled_dot_product_attention(q, k, v, visible, enable_gqa=True)
+        return mixed.transpose(1, 2).reshape(len(qkv), -1)
 
     def segment_rows(self, keys: int) -> int:
         """`Segments.tile_rows` for runs of about this many keys."""
@@ -173,9 +188,19 @@ class PlainOps(FlowOps, JointOps):
         return into.add_(total)
 
     def sample(
-        self, logits: Tensor, sampler_rows: Tensor, seen: Tensor, bans: Tensor | None, out: Tensor, group: int
+        self,
+        logits: Tensor,
+        sampler_rows: Tensor,
+        seen: Tensor,
+        bans: Tensor | None,
+        out: Tensor,
+        group: int,
+        nucleus_first: bool = False,
     ) -> None:
-        """Samples `out` [rows] by `sampler_rows`, and marks each token in `seen`. `group` varies the noise."""
+        """Samples `out` [rows] by `sampler_rows`, and marks each token in `seen`. `group` varies the noise.
+
+        With `nucleus_first`, top-p comes before the temperature and top-k, and leaves out the token that passes it.
+        """
         settings = sampler_rows.cpu().numpy()
         for row, (ints, floats) in enumerate(zip(settings.tolist(), settings.view(np.float32).tolist(), strict=True)):
             scores = logits[row]
@@ -188,7 +213,12 @@ class PlainOps(FlowOps, JointOps):
             if bans is not None:
                 scores = scores.masked_fill(bans >= ints[SamplerColumn.BAN], -torch.inf)
             if temperature := floats[SamplerColumn.TEMPERATURE]:
-                scores, ids = _candidates(scores / temperature, ints[SamplerColumn.TOP_K], floats[SamplerColumn.TOP_P])
+                top_p = floats[SamplerColumn.TOP_P]
+                if nucleus_first:
+                    scores = _within_nucleus(scores, top_p)
+                scores, ids = _candidates(
+                    scores / temperature, ints[SamplerColumn.TOP_K], 1 if nucleus_first else top_p
+                )
                 noise = _noise(ids, ints[SamplerColumn.SEED], ints[SamplerColumn.STEP] * 64 + group)
                 token = int(ids[(scores + noise).argmax()])
             else:
@@ -261,19 +291,27 @@ def _attention_groups(layout: Layout, window: int | None) -> list[_Group]:
     alike = defaultdict(list)
     groups = []
     device = layout.slots.device
-    for first, count, index, table in layout.tiles.tolist():
+    ends = layout.tiles[:, 2] + layout.tiles[:, 1] if layout.lengths is None else layout.lengths
+    for (first, count, index, table), high in zip(layout.tiles.tolist(), ends.tolist(), strict=True):
         low = max(0, index - window + 1) if window else 0
         if count:
-            alike[count, max(index + count - low, 128).bit_length()].append((first, index, table, low))
+            alike[count, max(high - low, 128).bit_length()].append((first, index, table, low, high))
     for (count, _), tiles in alike.items():
-        firsts, indices, tables, lows = torch.tensor(tiles, device=device).T[..., None]
+        firsts, indices, tables, lows, highs = torch.tensor(tiles, device=device).T[..., None]
         within = torch.arange(count, device=device)
-        history = lows + torch.arange(int((indices - lows).max()) + count, device=device)
-        age = (indices + within)[:, None, :, None] - history[:, None, None]
-        written = torch.minimum(history, indices + count - 1)  # padding must not read a slot that may hold NaN
+        history = lows + torch.arange(int((highs - lows).max()), device=device)
+        latest = indices + within if layout.lengths is None else highs - 1  # that each token sees
+        age = latest[:, None, :, None] - history[:, None, None]
+        written = torch.minimum(history, highs - 1)  # padding must not read a slot that may hold NaN
         slots = layout.pages[tables + written // PAGE] * PAGE + written % PAGE
         groups.append(_Group(firsts + within, slots, (age >= 0) & (age < (window or torch.inf))))
     return groups
+
+
+def _within_nucleus(scores: Tensor, top_p: float) -> Tensor:
+    ordered = scores.sort(descending=True).values
+    kept = int((ordered.softmax(0).cumsum(0) < top_p).sum()) if top_p < 1 else len(scores)
+    return scores.masked_fill(scores < ordered[max(kept, 1) - 1], -torch.inf)
 
 
 def _candidates(scores: Tensor, top_k: int, top_p: float) -> tuple[Tensor, Tensor]:

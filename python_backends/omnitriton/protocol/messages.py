@@ -6,7 +6,7 @@ Any Triton client can call a stage, so everything is typed and validated, and no
 from typing import Annotated, Literal
 
 import msgspec
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from omnitriton.protocol.parameters import (
     Detail,
@@ -158,6 +158,9 @@ class Code2WavRequest(Open, frozen=True):
     speaker: Array | None = None  # an embedding, for a decoder that clones
     mel: Array | None = None  # of the unplayed frames
     trim_silence: bool = False
+    gain: Annotated[float, Meta(ge=0, le=1)] | None = (
+        None  # for a decoder that sets the level; none to leave it the choice
+    )
 
 
 class DiffusionRequest(Open, frozen=True):

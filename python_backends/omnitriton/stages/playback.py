@@ -20,7 +20,8 @@ def first_chunk(streams: int, paced: bool) -> int:
 class Pace:
     """How long a talker's steps take lately, with whatever else shares its GPU."""
 
-    def __init__(self) -> None:
+    def __init__(self, frame_seconds: float = FRAME_SECONDS) -> None:
+        self._frame_seconds = frame_seconds
         self._seconds = 0.0
 
     def add(self, seconds: float) -> None:
@@ -28,7 +29,7 @@ class Pace:
 
     @property
     def crowded(self) -> bool:
-        return self._seconds > BUSIEST * FRAME_SECONDS
+        return self._seconds > BUSIEST * self._frame_seconds
 
 
 class Playback:

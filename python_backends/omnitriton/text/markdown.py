@@ -261,6 +261,9 @@ class Markdown:
         else:
             self._parsed(match)
 
+    def _numbered_mark(self, match: Match) -> None:
+        self._say(match[0] if match[0] in self._marks else match[0].replace("|", ", "))
+
     def _embedded_file(self, match: Match) -> None:
         self._say(_inline(match[1]))
         self._closer = regex.compile(r"\)|(?=\n)")
@@ -293,6 +296,7 @@ class Markdown:
         (r"(?i)<break(?:[ /][^<>\n\0]{0,80})?>", _asked_pause),
         (r"(?i)\[pause(?:[:= ] ?[0-9.,]{1,12} ?(?:ms|s|secs?|seconds?|min)?)?\](?=[^(])", _asked_pause),
         (r"<!--", _comment),
+        (r"<\|\w{1,20}:[0-9]{1,3}\|>", _numbered_mark),
         (r"</?[a-zA-Z][^<>\n\0]{0,500}>", _tag),
         (r"`[^`\n\0]{1,200}`|&#?\w{1,32};|\\[^\w\s\0]", _parsed),
         (rf"!?\[({LABEL})\]\(data:", _embedded_file),

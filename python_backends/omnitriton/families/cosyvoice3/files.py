@@ -1,18 +1,15 @@
 """The files of a CosyVoice3 folder: pickled weights, and a Qwen2 tokenizer that lacks the makers' own tokens."""
 
-import re
 import unicodedata
-from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
 from tokenizers import AddedToken
-from torch import Tensor
 
 from omnitriton.families.cosyvoice3.config import CONFIG_FILE, TEXT_FOLDER
 from omnitriton.layers.weights import Weights
 from omnitriton.loading.checkpoint import Checkpoint
-from omnitriton.loading.models import read_pickle
+from omnitriton.loading.pickled_weights import PickledWeights
 from omnitriton.loading.tokenizer import read_tokenizer
 from omnitriton.loading.weights import RandomWeights
 from omnitriton.ops.device import Device
@@ -63,24 +60,18 @@ def read_cosy_tokenizer(checkpoint: Checkpoint) -> Any:
 
 
 def open_pickle(checkpoint: Checkpoint, device: Device, name: str) -> Weights:
-    return RandomWeights(device) if checkpoint.dummy else _PickledWeights(device, checkpoint, name)
+    return RandomWeights(device) if checkpoint.dummy else _FoldedWeights(device, *checkpoint.files(name))
 
 
-class _PickledWeights(Weights):
-    def __init__(self, device: Device, checkpoint: Checkpoint, name: str) -> None:
-        super().__init__(device)
-        saved = read_pickle(*checkpoint.files(name))
-        self._name = name
-        self._tensors = {key.removeprefix("generator."): value for key, value in saved.items()}
+class _FoldedWeights(PickledWeights):
+    """Only some convolutions are saved with weight normalisation, so each gets a plain weight."""
+
+    shapes_from = CONFIG_FILE
+
+    def __init__(self, device: Device, path: Path) -> None:
+        super().__init__(device, path)
         for key, gain in list(self._tensors.items()):
-            if match := re.fullmatch(r"(.*)\.parametrizations\.weight\.original0", key):  # weight normalisation
-                direction = self._tensors[f"{match[1]}.parametrizations.weight.original1"]
-                self._tensors[f"{match[1]}.weight"] = direction * (gain / direction.norm(dim=(1, 2), keepdim=True))
-
-    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
-        for name in names:
-            if name not in self._tensors:
-                raise SetupError(f"{self._name} has no tensor {name}")
-            if (found := self._tensors[name].shape) != shape:
-                raise SetupError(f"{name} has the shape {list(found)}, but {CONFIG_FILE} implies {list(shape)}")
-        return torch.stack([self._tensors[name] for name in names]).to(self.device.place, self.device.dtype)
+            if key.endswith(".weight_g"):
+                name = key.removesuffix("_g")
+                direction = self._tensors[f"{name}_v"]
+                self._tensors[name] = direction * (gain / direction.norm(dim=(1, 2), keepdim=True))

@@ -13,9 +13,10 @@ from omnitriton.families.cosyvoice3.config import Talker
 from omnitriton.kernels.operands import SamplerColumn
 from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.weights import Weights
+from omnitriton.stages.talker.prompt import NO_TEXT
+from omnitriton.stages.talker.recent_codes import RecentCodes
 
 CONTROL_IDS = 200  # after the codes: the start, the stop, the end of the text, and spares
-NO_TEXT = -1
 LARGEST_TOP_K = 64  # under which top-p still counts the whole distribution's mass
 
 
@@ -51,15 +52,12 @@ class TalkerModel(Model):
 
     def allocate(self, slots: int) -> None:
         super().allocate(slots)
-        self._recent = self.device.zeros(slots + 1, self._window, dtype=torch.int32)  # a ring, by step
+        self._recent = RecentCodes(self.device, slots, self._window)
         self._unseen = torch.zeros_like(self.seen)
 
     def admit(self, generation: Generation) -> None:
         super().admit(generation)
-        recent = [-1] * self._window
-        for step in range(len(generation.history))[-self._window :]:
-            recent[step % self._window] = generation.history[step]
-        self._recent[generation.slot].copy_(torch.tensor(recent, dtype=torch.int32), non_blocking=True)
+        self._recent.admit(generation)
 
     def sample(self, hidden: Tensor, sampler_rows: Tensor, out: Tensor) -> None:
         """A sample from the nucleus that repeats a recent code gives way to one from all the other codes."""
@@ -67,7 +65,6 @@ class TalkerModel(Model):
         sampler_rows = sampler_rows[:, 0]
         code = out[:, 0]
         logits = ops.linear(hidden, self.head, "logits")
-        slots = sampler_rows[:, SamplerColumn.SLOT].long()
         other = torch.empty_like(code)
         nucleus = _nucleus(logits, sampler_rows)
         wide = sampler_rows.clone()
@@ -75,9 +72,7 @@ class TalkerModel(Model):
         wide.view(torch.float32)[:, SamplerColumn.TOP_P :] = 1
         ops.sample(logits.clone(), nucleus, self.seen, self.bans, code, 0)
         ops.sample(logits.scatter_(1, code[:, None].long(), -math.inf), wide, self._unseen, self.bans, other, 1)
-        repeated = (self._recent[slots] == code[:, None]).sum(1) >= self._repeats
-        code.copy_(torch.where(repeated & (sampler_rows[:, SamplerColumn.TEMPERATURE] != 0), other, code))
-        self._recent[slots, sampler_rows[:, SamplerColumn.STEP].long() % self._window] = code
+        self._recent.settle(sampler_rows, code, other, self._repeats)
 
 
 def _nucleus(logits: Tensor, sampler_rows: Tensor) -> Tensor:

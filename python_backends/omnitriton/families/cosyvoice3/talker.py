@@ -10,14 +10,14 @@ from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.families.cosyvoice3 import CosyVoice3
 from omnitriton.families.cosyvoice3.files import END_OF_PROMPT, own_tokens
-from omnitriton.families.cosyvoice3.model import NO_TEXT, TalkerModel
+from omnitriton.families.cosyvoice3.model import TalkerModel
 from omnitriton.families.cosyvoice3.reference_audio import Reference, ReferenceEncoder
 from omnitriton.protocol.messages import Code2WavRequest, Open, Speech
 from omnitriton.protocol.parameters import LARGEST, Parameters, Sampling
 from omnitriton.stages.arrays import to_array
 from omnitriton.stages.autoregressive import check_fits
 from omnitriton.stages.talker.flow_job import FlowTalkerJob
-from omnitriton.stages.talker.prompt import PromptBuilder, TalkerPrompt
+from omnitriton.stages.talker.prompt import NO_TEXT, PromptBuilder, TalkerPrompt
 from omnitriton.stages.talker.reference_audio import ReferenceAudio
 from omnitriton.stages.talker.speaker import named_voice, read_embedding
 from omnitriton.stages.talker.text_source import SegmentedText

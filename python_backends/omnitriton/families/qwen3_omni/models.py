@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
+from omnitriton.engine.codec_runner import Codec
 from omnitriton.engine.model import Model
 from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.layers.vocoder import Vocoder
@@ -43,21 +44,24 @@ class OmniTalkerModel(TalkerModel):
         super().__init__(weights / "talker", talker, talker.text_config, DecoderVariant(shared_expert=True), words)
 
 
-class Code2Wav:
+class Code2Wav(Codec):
     def __init__(self, weights: Weights, config: Any, slots: int) -> None:
         weights = weights / "code2wav"
         config = config.code2wav_config
+        self.device = weights.device
         self.groups = config.num_quantizers
         self.codebook = config.codebook_size
         self.samples_per_frame = math.prod([*config.upsample_rates, *config.upsampling_ratios])
         variant = DecoderVariant(head_norms=False, layer_scales=True, window=config.sliding_window)
         self.transformer = Decoder(weights / "pre_transformer", config, variant)
+        self._final_norm = self.transformer.final_norm
         self.vocoder = Vocoder(weights, config, config.hidden_size, slots, trimmed=True)
+        self.skip = self.vocoder.skip
         table = weights.take("code_embedding.weight", self.groups * self.codebook, config.hidden_size)
         self.table = table / self.groups  # a frame is the mean of its codes' vectors
 
-    def inputs(self, vectors: Tensor, frames: Tensor) -> Tensor:
-        return vectors
+    def embed(self, codes: Tensor, frames: Tensor) -> Tensor:
+        return self.device.ops.embed(codes, self.table)
 
-    def latents(self, hidden: Tensor) -> Tensor:
-        return self.transformer.final_norm(hidden)
+    def synthesise(self, hidden: Tensor, codes: Tensor, frames: Tensor) -> Tensor:
+        return self.vocoder(self._final_norm(hidden), frames)

@@ -5,9 +5,11 @@ import math
 import torch
 from torch import Tensor
 
+from omnitriton.engine.codec_runner import Codec
 from omnitriton.families.qwen3_tts.config import CodecDecoder, Talker
 from omnitriton.layers.decoder import Decoder, DecoderVariant
-from omnitriton.layers.vocoder import DILATIONS, Vocoder
+from omnitriton.layers.streaming_convs import DILATIONS
+from omnitriton.layers.vocoder import Vocoder
 from omnitriton.layers.weights import Weights
 from omnitriton.stages.talker.model import Projection, TalkerModel
 
@@ -20,14 +22,14 @@ def talker_model(weights: Weights, config: Talker) -> TalkerModel:
     return TalkerModel(weights, config, config, DecoderVariant(), words)
 
 
-class Code2Wav:
+class Code2Wav(Codec):
     def __init__(self, weights: Weights, config: CodecDecoder, slots: int) -> None:
         weights = weights / "decoder"
         width = config.hidden_size
         latent = config.latent_dim
         self.groups = config.num_quantizers
         self.codebook = config.codebook_size
-        self._ops = weights.device.ops
+        self.device = weights.device
         self.samples_per_frame = math.prod([*config.upsample_rates, *config.upsampling_ratios])
         own = weights / "pre_transformer"
         variant = DecoderVariant(head_norms=False, layer_scales=True, window=config.sliding_window)
@@ -40,11 +42,12 @@ class Code2Wav:
         out_of = own.take("output_proj.weight", latent, width), own.take("output_proj.bias", latent)
         self._out_of = own.linear(*out_of, norm=self.transformer.norm)
 
-    def inputs(self, vectors: Tensor, frames: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.conv(vectors, self._pre_conv, frames), self._into)
+    def embed(self, codes: Tensor, frames: Tensor) -> Tensor:
+        ops = self.device.ops
+        return ops.linear(ops.conv(ops.embed(codes, self.table), self._pre_conv, frames), self._into)
 
-    def latents(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(hidden, self._out_of)
+    def synthesise(self, hidden: Tensor, codes: Tensor, frames: Tensor) -> Tensor:
+        return self.vocoder(self.device.ops.linear(hidden, self._out_of), frames)
 
 
 def vocoder_receptive_field(config: CodecDecoder) -> int:

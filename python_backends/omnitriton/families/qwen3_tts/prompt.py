@@ -1,12 +1,11 @@
 """The rows that open a Qwen3-TTS passage: instructions, language, speaker, an example to follow, and text."""
 
-import hashlib
 from collections import deque
 from typing import NamedTuple
 
 from torch import Tensor
 
-from omnitriton.engine.generation import Injection
+from omnitriton.engine.generation import Injection, content_mark
 from omnitriton.families.qwen3_tts.config import Config
 from omnitriton.stages.talker.model import TalkerModel
 from omnitriton.stages.talker.prompt import Codes, PromptBuilder, TalkerPrompt
@@ -76,7 +75,6 @@ class TTSPromptBuilder(PromptBuilder):
         rows = [*map(row, role.header), *(row(config.tts_pad_token_id, code) for code in markers)]
         injections = []
         if isinstance(role.speaker, Tensor):
-            digest = hashlib.blake2b(role.speaker.float().numpy().tobytes(), digest_size=7).digest()
             injections.append(Injection(len(rows), role.speaker[None, None]))
-            rows.append(self._model.stand_in_row(int.from_bytes(digest, "big")))
+            rows.append(self._model.stand_in_row(content_mark(role.speaker)))
         return TalkerPrompt([*rows, row(config.tts_bos_token_id, talker.codec_pad_id)], None, tuple(injections))

@@ -1,4 +1,4 @@
-"""The code2wav stage of families whose talker makes codes."""
+"""The code2wav stage of families whose talker makes codes or latents for a codec that streams exactly."""
 
 import time
 from collections import deque
@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from omnitriton.engine.codec_runner import LONGEST_CHUNK, Chunk, Codec, CodecRunner, ring_pages
+from omnitriton.engine.codec_runner import Chunk, Codec, CodecRunner, ring_pages
 from omnitriton.engine.scheduler import IDLE_AFTER
 from omnitriton.kernels.operands import PAGE
 from omnitriton.layers.weights import Weights
@@ -15,7 +15,7 @@ from omnitriton.loading.weights import MetaWeights
 from omnitriton.ops.device import Device
 from omnitriton.protocol.messages import Array, Code2WavRequest
 from omnitriton.protocol.settings import Settings
-from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_codes
+from omnitriton.stages.code2wav.worker import Code2WavJob, Code2WavWorker, read_codes, read_latents
 from omnitriton.stages.worker import Port
 
 SOON = 0.3  # seconds of lead, below which a chunk is decoded at once
@@ -31,14 +31,16 @@ def codec_slots(settings: Settings) -> int:
 
 def codec_need(build: Callable[[Weights], Codec], settings: Settings, device: Device) -> memory.MemoryNeed:
     meta_weights = MetaWeights(device.dtype)
-    transformer = build(meta_weights).transformer
-    ring = ring_pages(transformer.heads.window or 0) * PAGE * transformer.bytes_per_position
+    codec = build(meta_weights)
+    per_slot = codec.slot_bytes
+    if transformer := codec.transformer:
+        per_slot += ring_pages(transformer.heads.window or 0) * PAGE * transformer.bytes_per_position
     return memory.MemoryNeed(
-        meta_weights.size + codec_slots(settings) * ring, working=ACTIVATIONS * device.dtype.itemsize // 2
+        meta_weights.size + codec_slots(settings) * per_slot, working=ACTIVATIONS * device.dtype.itemsize // 2
     )
 
 
-class CodecWorker(Code2WavWorker["_CodecJob"]):
+class CodecWorker(Code2WavWorker["CodecJob"]):
     """Owns the codec's runner and its slots. The stage's engine thread runs it.
 
     Each step is one codec call, filled with the chunks whose listeners will run dry soonest.
@@ -57,10 +59,10 @@ class CodecWorker(Code2WavWorker["_CodecJob"]):
         self.free_slots = list(range(slots))
         self._slots = slots
         self._steps = 0
-        self._coalesces = codec.transformer.device.is_cuda
+        self._coalesces = codec.device.is_cuda
 
-    def new_job(self, port: Port, opening: Code2WavRequest) -> "_CodecJob":
-        return _CodecJob(self, port, opening)
+    def new_job(self, port: Port, opening: Code2WavRequest) -> "CodecJob":
+        return CodecJob(self, port, opening)
 
     def step(self) -> bool:
         priming = self._fill([job for job in self.jobs if len(job.codes) and job.frames_to_prime])
@@ -75,7 +77,7 @@ class CodecWorker(Code2WavWorker["_CodecJob"]):
                 job.send(batch[job], pcm)
         return bool(priming or batch)
 
-    def _fill(self, jobs: list["_CodecJob"]) -> dict["_CodecJob", Chunk]:
+    def _fill(self, jobs: list["CodecJob"]) -> dict["CodecJob", Chunk]:
         batch = {}
         room = self.runner.most_frames
         for job in jobs:
@@ -93,7 +95,7 @@ class CodecWorker(Code2WavWorker["_CodecJob"]):
     def patience(self) -> float | None:
         return SOON / 4 if any(len(job.codes) for job in self.jobs) else None
 
-    def _due(self) -> list["_CodecJob"]:
+    def _due(self) -> list["CodecJob"]:
         jobs = sorted((job for job in self.jobs if len(job.codes)), key=lambda job: job.output.playback.rank)
         if self._coalesces and self.free_slots and not all(job.output.playback.started for job in jobs):
             return [job for job in jobs if job.output.playback.lead < NOW]
@@ -105,7 +107,7 @@ class CodecWorker(Code2WavWorker["_CodecJob"]):
         return {"running": self._slots - len(self.free_slots), "steps": self._steps}
 
 
-class _CodecJob(Code2WavJob):
+class CodecJob(Code2WavJob):
     """Owns a stream's undecoded codes and its slot, on the engine thread."""
 
     def __init__(self, worker: CodecWorker, port: Port, opening: Code2WavRequest) -> None:
@@ -140,13 +142,15 @@ class _CodecJob(Code2WavJob):
 
     def add_frames(self, frames: Array) -> None:
         codec = self._worker.runner.codec
-        self.codes = np.concatenate([self.codes, read_codes(frames, codec.codebook).reshape(-1, codec.groups)])
+        codes = read_codes(frames, codec.codebook) if codec.codebook else read_latents(frames).view(np.int32)
+        self.codes = np.concatenate([self.codes, codes.reshape(-1, codec.groups)])
 
     def next_chunk(self, room: int) -> Chunk | None:
         if self._slot is None and not self._take_slot():
             return None
         assert self._slot is not None
-        codes, self.codes = np.split(self.codes, [min(room, LONGEST_CHUNK, self.frames_to_prime or room)])
+        count = min(room, self._worker.runner.codec.longest_chunk, self.frames_to_prime or room)
+        codes, self.codes = np.split(self.codes, [count])
         self._position += len(codes)
         self._latest.append(codes)
         self._decoded_at = time.monotonic()
@@ -170,7 +174,7 @@ class _CodecJob(Code2WavJob):
 
     def send(self, chunk: Chunk, pcm: bytes) -> None:
         codec = self._worker.runner.codec
-        first = max(chunk.position * codec.samples_per_frame, codec.vocoder.skip)  # the sample that `pcm` starts at
+        first = max(chunk.position * codec.samples_per_frame, codec.skip)  # the sample that `pcm` starts at
         unplayed = max(0, self._unplayed * codec.samples_per_frame - first)
         with self.port.guard():
             self.output.send(pcm[2 * unplayed :])

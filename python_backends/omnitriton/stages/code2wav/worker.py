@@ -71,3 +71,10 @@ def read_codes(frames: Array, codebook: int) -> np.ndarray:
     if ((codes < 0) | (codes >= codebook)).any():
         raise RequestError("in", "a code lies outside the codebook")
     return codes
+
+
+def read_latents(frames: Array) -> np.ndarray:
+    latents = np.frombuffer(frames.data, np.float32)
+    if not np.isfinite(latents).all():
+        raise RequestError("in", "a latent is not a finite number")
+    return latents

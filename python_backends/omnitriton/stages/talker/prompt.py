@@ -11,6 +11,7 @@ from omnitriton.protocol.messages import Code2WavRequest
 from omnitriton.protocol.parameters import Parameters
 
 Codes = list[list[int]]
+NO_TEXT = -1  # in place of a token, in a row that has only a sample
 
 
 class TalkerPrompt(NamedTuple):

@@ -22,10 +22,9 @@ from omnitriton.stages.side_threads import SideThreads
 from omnitriton.stages.worker import Port
 
 CACHE_BYTES = 64 << 20
-MOST_WAITING = 32  # decoded clips, of up to 3 MB each
+MOST_WAITING = 32  # decoded clips, of up to 6 MB each
 READERS = 4  # threads
-SHORTEST = SHORTEST_REFERENCE * SAMPLE_RATE
-LONGEST = LONGEST_REFERENCE * SAMPLE_RATE + SAMPLE_RATE // 2  # lossy formats pad a clip
+LONGEST = LONGEST_REFERENCE + 0.5  # seconds: lossy formats pad a clip
 
 
 class Encoding(Protocol):
@@ -37,12 +36,25 @@ E = TypeVar("E", bound=Encoding)
 
 
 class ClipEncoder(Protocol[E]):
-    """A family's model of clips. A clip is `SHORTEST` to `LONGEST` float32 samples."""
+    """A family's model of clips. A clip is float32 samples, of `SHORTEST_REFERENCE` to `LONGEST` seconds."""
 
     def choose(self, lengths: list[int]) -> list[int]:
         """Which of the clips that wait, oldest first, make up the next batch. The oldest is always one."""
 
     def encode(self, clips: list[np.ndarray]) -> list[E]: ...
+
+
+class SerialClipEncoder(Generic[E]):
+    """A `ClipEncoder` that takes one clip at a time, with no graph."""
+
+    def choose(self, lengths: list[int]) -> list[int]:
+        return [0]
+
+    def encode(self, clips: list[np.ndarray]) -> list[E]:
+        return [*map(self.encode_one, clips)]
+
+    def encode_one(self, clip: np.ndarray) -> E:
+        raise NotImplementedError
 
 
 class _Request(NamedTuple):
@@ -71,9 +83,17 @@ class ReferenceAudio(Generic[E]):
     replaced voice is never mistaken for the old. When too many wait, a request keeps only its file, to be read again.
     """
 
-    def __init__(self, encoder: ClipEncoder[E], store: VoiceStore, device: Device, silence: float = 0) -> None:
+    def __init__(
+        self,
+        encoder: ClipEncoder[E],
+        store: VoiceStore,
+        device: Device,
+        silence: float = 0,
+        sample_rate: int = SAMPLE_RATE,
+    ) -> None:
         """`silence` is the seconds of it that follow a clip which the talker carries on from."""
-        self._silence = round(silence * SAMPLE_RATE)
+        self._silence = round(silence * sample_rate)
+        self._sample_rate = sample_rate
         self.encoded = 0
         self._encoder = encoder
         self._store = store
@@ -83,7 +103,7 @@ class ReferenceAudio(Generic[E]):
         self._overflow: deque[_Request] = deque()
         self._readers = SideThreads("clip-reader", READERS)
         self._encoder_thread = SideThreads("clip-encoder", device=device)
-        noise = np.random.default_rng(0).random(2 * SAMPLE_RATE, np.float32)
+        noise = np.random.default_rng(0).random(2 * sample_rate, np.float32)
         self._encoder_thread.submit(encoder.encode, [noise]).result()
 
     def submit(self, port: Port, speech: Speech, voice: str, then: Callable[[E, str], None]) -> None:
@@ -99,8 +119,9 @@ class ReferenceAudio(Generic[E]):
             encoding = self._cache.get(digest)
         if encoding is not None:
             return request.answer(encoding)
-        samples = clip_samples(clip, SAMPLE_RATE)
-        samples = np.pad(samples, (0, pauses * min(self._silence, LONGEST - len(samples))))
+        samples = clip_samples(clip, self._sample_rate)
+        room = max(0, int(LONGEST * self._sample_rate) - len(samples))
+        samples = np.pad(samples, (0, pauses * min(self._silence, room)))
         with self._lock:  # it may have been encoded meanwhile
             encoding = self._cache.get(digest)
             if encoding is None:
@@ -114,7 +135,7 @@ class ReferenceAudio(Generic[E]):
         if request.speech.ref_audio:
             return read_reference(request.speech.ref_audio, request.speech.ref_text)
         clip = self._store.load(request.voice)
-        if not SHORTEST <= len(clip.samples) // 4 * SAMPLE_RATE / clip.sample_rate <= LONGEST:
+        if not SHORTEST_REFERENCE <= len(clip.samples) // 4 / clip.sample_rate <= LONGEST:
             raise RequestError("voice", f"the clip of {request.voice!r} is too short or long, so add the voice again")
         return clip
 

@@ -32,6 +32,11 @@ CODEC_HEAD_START = 0.001  # seconds in which the codec can queue a first frame
 M = TypeVar("M", bound=Model)
 
 
+def frame_budget(letters: int) -> float:
+    """The most frames of 80 ms that a passage may take."""
+    return BUDGET_FRAMES + BUDGET_PER_LETTER * letters
+
+
 class TalkerDefaults(NamedTuple):
     """What a family's talker does unless a request says otherwise."""
 
@@ -41,6 +46,7 @@ class TalkerDefaults(NamedTuple):
     padding: int  # the text token once the text has run out
     frame_seconds: float  # of one sample. A request's limits and usage count frames of 80 ms, whatever this is
     fewest_frames: int = 0
+    stop_is_frame: bool = False  # the sample that stops a passage is also its last frame
 
 
 class TalkerWorker(AutoregressiveWorker, Generic[M]):
@@ -68,12 +74,22 @@ class TalkerWorker(AutoregressiveWorker, Generic[M]):
             self.engine.crowded = self._pace.crowded
         return worked
 
+    def varies(self, parameters: Parameters) -> bool:
+        """Whether where a passage stops depends on the seed."""
+        return bool(parameters.talker.over(self.defaults.talker).temperature)
+
+    def to_array(self, samples: Codes) -> Array:
+        """As code2wav takes them."""
+        codes = np.array(samples, np.int16)
+        return Array("int16", codes.shape, codes.tobytes())
+
     def counters(self) -> dict[str, int]:
         return super().counters() | {"runaways": self.runaways, "retries": self.retries}
 
 
 @dataclass
 class _Passage:
+    text: str = ""
     tokens: list[int] = field(default_factory=list)
     unread: deque[int] = field(default_factory=deque)  # with the end-of-text token, once it has ended
     codes: Codes = field(default_factory=list)
@@ -137,12 +153,15 @@ class TalkerJob(AutoregressiveJob):
         self._advance()
 
     def take(self, generation: Generation, sample: list[int]) -> None:
-        if sample[0] in self._worker.stops:
+        stops = sample[0] in self._worker.stops
+        if stops and not self._worker.defaults.stop_is_frame:
             return self._end_passage(cut=False)
         self._passage.codes.append(sample)
         self._unsent.append(sample)
         self._samples += 1
-        if self._samples == self._most:
+        if stops:
+            self._end_passage(cut=False)
+        elif self._samples == self._most:
             self._cut = True
             self._end()
         elif (runaway := self._is_runaway()) and self._may_retry():
@@ -159,8 +178,7 @@ class TalkerJob(AutoregressiveJob):
         passage = self._passage
         if passage.retried or not passage.ended or len(self._unsent) < len(passage.codes):
             return False
-        limits = self._limits.over(self._worker.defaults.talker)
-        return bool(limits.temperature) and not (self._limits.max_tokens or self._limits.ignore_eos)
+        return self._worker.varies(self._parameters) and not (self._limits.max_tokens or self._limits.ignore_eos)
 
     def _keeps_passage(self) -> bool:
         """What is kept back can still be tried again."""
@@ -196,8 +214,7 @@ class TalkerJob(AutoregressiveJob):
         passage = self._passage
         if self._limits.max_tokens or self._samples < self._fewest or not passage.ended:
             return False
-        budget = BUDGET_FRAMES + BUDGET_PER_LETTER * max(passage.weight, len(passage.tokens))
-        return len(passage.codes) >= budget * self._rate
+        return len(passage.codes) >= frame_budget(max(passage.weight, len(passage.tokens))) * self._rate
 
     def _advance(self) -> None:
         if not self._prompt_builder:
@@ -206,15 +223,22 @@ class TalkerJob(AutoregressiveJob):
         passage = self._passage
         if self.generation:
             return
-        if passage.speakable:
-            if opening := self._prompt_builder.build(passage.unread, passage.ended):
+        if passage.speakable and self._samples == self._most:  # the last passage stopped at the very limit
+            self._cut = True
+            self._end()
+        elif passage.speakable:
+            if opening := self._prompt(self._prompt_builder):
                 self._begin(opening)
         elif self._text_source.exhausted:
             self._end()
 
+    def _prompt(self, prompt_builder: PromptBuilder) -> TalkerPrompt | None:
+        return prompt_builder.build(self._passage.unread, self._passage.ended)
+
     def _read(self) -> None:
         while not self._passage.ended and (piece := self._text_source.next()):
             passage = self._passage
+            passage.text += piece.text
             passage.tokens += piece.tokens
             passage.unread += piece.tokens + [self._worker.defaults.end_of_text] * piece.ends
             passage.weight += piece.weight
@@ -297,8 +321,7 @@ class TalkerJob(AutoregressiveJob):
     def _forward(self, frames: Codes) -> None:
         self._open_code2wav()
         self._forwarded += len(frames)
-        codes = np.array(frames, np.int16)
-        self.port.forward(Frames(Array("int16", codes.shape, codes.tobytes())))
+        self.port.forward(Frames(self._worker.to_array(frames)))
 
     def _open_code2wav(self) -> None:
         if self._code2wav_request:
