@@ -8,6 +8,7 @@ INSTALL := $(UV) pip install --python $(BIN)/python --compile-bytecode --no-deps
 LOCK := $(UV) pip compile --python-version 3.11 --python-platform x86_64-manylinux_2_35 --no-annotate \
 	--custom-compile-command 'make lock'
 TWO_WORKERS := -n 2 --dist loadgroup --no-loadscope-reorder
+REFERENCES := .venv/qwen-tts/installed .venv/quantisers/installed .venv/voices/installed
 URL ?= localhost:8001
 MODELS ?= chat speech
 
@@ -43,13 +44,18 @@ $(BIN)/perf_analyzer: | .venv/installed
 	$(INSTALL) --python-version 3.11 --target $(@D) --requirements $<
 	touch $@
 
+.venv/voices/installed: requirements/voices.txt | .venv/installed
+	rm -rf $(@D)
+	$(INSTALL) --target $(@D) --requirements $<
+	touch $@
+
 demo: install
 	$(BIN)/python -m tools.demo
 
-test: install $(BIN)/perf_analyzer .venv/qwen-tts/installed .venv/quantisers/installed
+test: install $(BIN)/perf_analyzer $(REFERENCES)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS)
 
-test-slow: install .venv/qwen-tts/installed .venv/quantisers/installed
+test-slow: install $(REFERENCES)
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q $(TWO_WORKERS) -m slow
 
 # What pip gives a user of Python 3.12 today, without the lock. It takes another 7 GB.

@@ -18,6 +18,7 @@ pytest_plugins = [
     "tests.support.flow_fixtures",
     "tests.support.gateway_fixtures",
     "tests.support.shared_servers",
+    "tests.support.voice_fixtures",
 ]
 
 

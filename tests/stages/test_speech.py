@@ -22,7 +22,13 @@ SERVERS = {
     "Qwen3TTS": "cloning",
     "Qwen25Omni": "qwen25",
     "CosyVoice3": "cosy",
+    "VoxCPM": "voxcpm2",
+    "MingTTS": "ming",
+    "OmniVoice": "omnivoice",
+    "FishSpeech": "fish",
+    "VoxtralTTS": "voxtral",
 }
+BY_PASSAGE = ("voxcpm2", "ming", "omnivoice", "fish", "voxtral")  # these read a passage whole before they speak
 
 
 def among(*names):
@@ -41,10 +47,12 @@ def test_every_family_is_tried():
     assert set(SERVERS) == families - with_no_voice_of_their_own
 
 
-def test_live_audio_leaves_before_the_text_is_complete(server):
+def test_live_audio_leaves_before_the_text_is_complete(request, server):
     pieces = queue.SimpleQueue()
     text = f"{TEXT} {TEXT}"
     cut = 80 if server.client.status()["family"] == "qwen2_5_omni" else 25  # it takes a token for every 20 ms
+    if request.node.callspec.params["server"] in BY_PASSAGE:
+        cut = TEXT.index("spoke")
     pieces.put(text[:cut])
     chunks = iter(server.client.speak_live(iter(pieces.get, None), **BRIEF))
     first = next(chunk for chunk in chunks if len(chunk.audio))
@@ -174,11 +182,35 @@ def test_runaway_speech_is_cut_reported_and_counted(server):
     assert client.status()["stages"]["talker"]["runaways"] == before + 2
 
 
-@among("cloning", "cosy")
+@among("voxcpm2", "ming", "fish", "voxtral")
+def test_runaway_speech_is_cut_at_the_first_frame_past_its_budget(server):
+    before = server.client.status()
+    reply = server.client.speak("Hi", talker={"ignore_eos": True}).result()
+    assert reply.finish_reason == "length"
+    assert 0 <= len(reply.audio) / SAMPLE_RATE - 45 * 0.08 < 0.33
+    assert server.client.status()["stages"]["talker"]["runaways"] == before["stages"]["talker"]["runaways"] + 1
+
+
+@among(*BY_PASSAGE)
+def test_no_sample_is_lost_or_repeated_however_the_frames_are_chunked(server):
+    options = {"seed": 1, "talker": {"min_tokens": 64, "max_tokens": 64}}
+    streamed, whole = (server.client.speak("Go on.", buffered=each, **options).result() for each in (False, True))
+    assert_same_audio(streamed.audio, whole.audio)
+    assert len(whole.audio) == pytest.approx(64 * 1920, abs=600)  # half of one of Fish Speech's frames
+
+
+@among("cloning", "cosy", "voxcpm2", "ming", "omnivoice", "fish")
 def test_a_hang_up_while_a_clip_is_being_encoded_leaves_nothing(server):
     for pitch in range(100, 110):
         server.client.speak(TEXT, ref_audio=files.wav(files.chirp(20, pitch=pitch)), ref_text="Hm.").cancel()
     assert server.client.speak(TEXT, **BRIEF).result().finish_reason
+
+
+@among(*BY_PASSAGE)
+def test_a_pause_is_silence_between_passages(server):
+    audio = server.client.speak("Well, the tide was out.[pause:1s]Go.", seed=3, trim_silence=False).result().audio
+    longest_silence = np.diff(np.flatnonzero(audio)).max()
+    assert longest_silence == pytest.approx(SAMPLE_RATE, abs=400)  # a resampler rings for a moment at each edge
 
 
 @among("omni", "qwen25", "cosy")

@@ -14,6 +14,7 @@ import pytest
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
 GROUPS |= {"filming": "filming", "cosy": "flows", "qwen25": "flows"}
+GROUPS |= dict.fromkeys(("voxcpm2", "ming", "omnivoice", "fish", "voxtral"), "flows")
 # Modules whose own servers are as large.
 MODULE_GROUPS = {"distributed.test_dit_ranks": "large"}
 MODULE_GROUPS |= dict.fromkeys(

@@ -31,6 +31,8 @@ CASES = {
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",
     "cosyvoice3": "flow_voices:cosyvoice3",
     "flow-checks": "flow_voices:checks",
+    **{name: f"voices:{name}" for name in ("voxcpm2", "ming", "ming_moe", "omnivoice", "fish", "voxtral")},
+    "voice-checks": "check_voices:checks",
     "small-cards": "small_cards:speech_models",
     "small-cards-image": "small_cards:qwen_image",
 }

@@ -136,7 +136,7 @@ def _write_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
 
 
-def _write_clip_encoders(folder: Path) -> None:
+def write_clip_encoders(folder: Path, wanted: tuple[str, ...] = CLIP_ENCODERS) -> None:
     graphs = [
         """(float[1, 128, T] feats, int32[1] length) => (int64[1, N] codes) {
             scores = Conv<strides = [4], pads = [1, 1]>(feats, weight)
@@ -148,7 +148,8 @@ def _write_clip_encoders(folder: Path) -> None:
     for name, graph, shape in zip(CLIP_ENCODERS, graphs, [(500, 128, 3), (80, 192)], strict=True):
         model = onnx.parser.parse_model(f'<ir_version: 8, opset_import: ["" : 17]> tiny {graph}')
         model.graph.initializer.append(onnx.numpy_helper.from_array(_tensor(name, shape), "weight"))
-        onnx.save(model, folder / name)
+        if name in wanted:
+            onnx.save(model, folder / name)
 
 
 def write(folder: Path) -> Path:
@@ -159,7 +160,7 @@ def write(folder: Path) -> Path:
         }
         torch.save(tensors, folder / file)
     _write_tokenizer(folder / TEXT_FOLDER)
-    _write_clip_encoders(folder)
+    write_clip_encoders(folder)
     return folder
 
 

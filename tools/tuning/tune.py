@@ -35,6 +35,9 @@ SHAPES: list[Shape] = [
     *[(4096, 2048, "store"), (2048, 2048, "add"), (12288, 2048, "swiglu"), (2048, 6144, "add")],  # Qwen3-TTS 1.7B
 ]
 SHAPES += [(3072, 512, "store"), (512, 1024, "add"), (2048, 512, "swiglu")]  # its codec
+SHAPES += [(2560, 2048, "store"), (8192, 1024, "swiglu"), (1024, 4096, "add")]  # VoxCPM2, and its DiT
+SHAPES += [(6144, 2560, "store"), (2560, 4096, "add"), (19456, 2560, "swiglu"), (2560, 9728, "add")]  # Fish Speech
+SHAPES += [(6144, 3072, "store"), (3072, 4096, "add"), (18432, 3072, "swiglu"), (3072, 9216, "add")]  # Voxtral
 # Outputs, taps, inputs, and rows a frame.
 CONVS = [
     (2048, 1, 1024, 1),
@@ -70,7 +73,7 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
         for columns, warps, pdl in itertools.product((8, 16, 32), (4, 8, 16), (AFTER_WAIT, AT_ONCE)):
             if (8 + columns) * k <= 100_000 and 16 <= (8 + columns) * k // (64 * warps) <= 170:  # registers
                 yield Plan("resident", 8, columns, whole, warps, pdl=pdl)
-    if m >= 128:
+    if m >= 128 or n * k >= 1 << 24:
         yield Plan("library")
     splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
     for rows, columns, split in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), splits) if m >= 4 else ():
@@ -83,6 +86,8 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
         ):
             continue
         depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
+        if split > 1 and k % (split * depth):  # a part's last block would reach into the next part
+            continue
         for stages, pdl in itertools.product((3, 5), (AFTER_WAIT, AT_ONCE)):
             yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split)
 

@@ -11,8 +11,11 @@ from msgspec.structs import asdict, replace
 from omnitriton.families.base import Family, Refusal
 from omnitriton.families.cascade import Cascade
 from omnitriton.families.cosyvoice3 import CosyVoice3
+from omnitriton.families.fish_speech import FishSpeech
 from omnitriton.families.glm_image import GlmImage
 from omnitriton.families.hunyuan_image import HunyuanImage
+from omnitriton.families.ming_tts import MingTTS
+from omnitriton.families.omnivoice import OmniVoice
 from omnitriton.families.pipelines import Pipelines
 from omnitriton.families.qwen2_5_omni import Qwen25Omni
 from omnitriton.families.qwen3_omni import Qwen3Omni
@@ -20,6 +23,8 @@ from omnitriton.families.qwen3_tts import Qwen3TTS
 from omnitriton.families.qwen_image import QwenImage
 from omnitriton.families.remote_llm import RemoteCascade
 from omnitriton.families.smolvlm import SmolVlm
+from omnitriton.families.voxcpm import VoxCPM
+from omnitriton.families.voxtral_tts import VoxtralTTS
 from omnitriton.families.whisper import Whisper
 from omnitriton.loading.adapter import Adapter
 from omnitriton.loading.checkpoint import Checkpoint
@@ -37,6 +42,11 @@ logger = logging.getLogger(__name__)
 ENTRY_POINTS = "omnitriton.families"
 FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint serves it
     CosyVoice3,
+    VoxCPM,
+    MingTTS,
+    OmniVoice,
+    FishSpeech,
+    VoxtralTTS,
     Cascade,
     SmolVlm,
     Qwen3Omni,
