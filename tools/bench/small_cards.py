@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -78,6 +79,7 @@ class Meter:
             self.peaks |= held
 
 
+@cache  # by its end, a process no longer says
 def _name(process: psutil.Process) -> str:
     try:
         return next(

@@ -73,7 +73,8 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
         for columns, warps, pdl in itertools.product((8, 16, 32), (4, 8, 16), (AFTER_WAIT, AT_ONCE)):
             if (8 + columns) * k <= 100_000 and 16 <= (8 + columns) * k // (64 * warps) <= 170:  # registers
                 yield Plan("resident", 8, columns, whole, warps, pdl=pdl)
-    if m >= 128 or n * k >= 1 << 24:
+    is_large = n * k >= 1 << 23
+    if m >= 128 or is_large:
         yield Plan("library")
     splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
     for rows, columns, split in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), splits) if m >= 4 else ():
@@ -85,11 +86,13 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
             or (programs < 64 and (columns > 16 or n > 256))
         ):
             continue
-        depth = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
-        if split > 1 and k % (split * depth):  # a part's last block would reach into the next part
-            continue
-        for stages, pdl in itertools.product((3, 5), (AFTER_WAIT, AT_ONCE)):
-            yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split)
+        usual = 256 if rows + columns <= 32 and k // split % 256 == 0 else 128 if rows + columns <= 128 else 64
+        depths = (usual, 2 * usual) if rows == 16 and is_large else (usual,)
+        aheads = (2048, 256) if is_large else (2048,)
+        for depth, stages, pdl, ahead in itertools.product(depths, (3, 5), (AFTER_WAIT, AT_ONCE), aheads):
+            whole_blocks = split == 1 or k % (split * depth) == 0  # or a part's last would reach into the next part
+            if whole_blocks and 2 * (rows + columns) * depth * stages <= 220_000:
+                yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split, ahead)
 
 
 def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:
@@ -124,9 +127,10 @@ def products(m: int, n: int, k: int, epilogue: Epilogue, launches: int) -> Calla
 
     def run(plan: Plan) -> None:
         for layer in layers:
-            (PlainOps().linear if plan.kernel == "library" else partial(linear.linear, plan=plan))(
-                x, layer, epilogue, into
-            )
+            if plan.kernel == "library":
+                PlainOps.linear(FusedOps(), x, layer, epilogue, into)
+            else:
+                linear.linear(x, layer, epilogue, into, plan)
 
     return run
 

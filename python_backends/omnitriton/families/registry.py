@@ -154,9 +154,10 @@ def memory_plan(settings: Settings, assumed: bool = False) -> MemoryPlan:
 def fitted(settings: Settings, assumed: bool = False) -> Settings:
     """With as few `ECONOMIES` as leave room under `gpu_memory`. What the operator has set stays."""
     unset = {key for key, value in asdict(Settings()).items() if getattr(settings, key) == value}
+    plan_of = cache(lambda settings: memory_plan(settings, assumed))
     for setting, positions, changes in ECONOMIES if settings.gpu_memory else ():
         own = {key: value for key, value in changes.items() if key in unset}
-        if own and getattr(settings, setting) and not memory_plan(settings, assumed).fits(positions):
+        if own and getattr(settings, setting) and not plan_of(settings).fits(positions):
             with suppress(SetupError):  # a family may refuse it
                 load(replace(settings, **own), setting)
                 settings = replace(settings, **own)

@@ -97,7 +97,8 @@ def _resident(
 @triton.jit(do_not_specialize=["M"])
 def _tiled(
     X, W, BIAS, Y, M, N: tl.constexpr, K: tl.constexpr, EPILOGUE: tl.constexpr,
-    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr, WARPS: tl.constexpr, PDL: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr, SPLIT: tl.constexpr, AHEAD: tl.constexpr,
+    WARPS: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """More rows: a pipelined loop, whose weights are on their way to L2 before the input exists.
 
@@ -112,7 +113,7 @@ def _tiled(
     if PDL > 0 and SPAN % 8 == 0:
         thread = tl.arange(0, 32 * WARPS)
         wanted = (thread < BN) & (tile * BN + thread < N) & (tl.program_id(0) == 0)
-        prefetch(W + (tile * BN + thread) * K + part * SPAN, tl.where(wanted, 2 * min(SPAN, 2048), 0))
+        prefetch(W + (tile * BN + thread) * K + part * SPAN, tl.where(wanted, 2 * min(SPAN, AHEAD), 0))
     wait(PDL)
     columns = tl.minimum(tile * BN + tl.arange(0, BN), N - 1)
     source = rows % M  # if all the padding read one row, its requests would queue for one part of L2
@@ -210,7 +211,7 @@ def linear(x: Tensor, layer: Linear, epilogue: Epilogue, into: Tensor | None, pl
         launch(_resident, plan.grid(m, n), *operands, *plan.blocks, **plan.launch)
     else:
         operands = x if eps is None else normalise(x, eps), layer.weight, layer.bias, into, m, n, k, epilogue
-        launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, 1, **plan.launch)
+        launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, 1, plan.ahead, **plan.launch)
     return into
 
 
@@ -225,7 +226,7 @@ def add_in_parts(x: Tensor, layer: Linear, into: Tensor, eps: float, plan: Plan)
     (n, k) = layer.weight.shape
     parts = x.new_empty(plan.split, m, n, dtype=torch.float32)
     operands = x, layer.weight, None, parts, m, n, k, "store"
-    launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, plan.split, **plan.launch)
+    launch(_tiled, plan.grid(m, n), *operands, *plan.blocks, plan.split, plan.ahead, **plan.launch)
     return add_parts(parts, into, eps)
 
 

@@ -25,6 +25,7 @@ class Plan(NamedTuple):
     stages: int = 1
     pdl: int = AT_ONCE
     split: int = 1  # parts of the inner axis; only for a plain product that is added to something
+    ahead: int = 2048  # of each row of weights, what a tiled product asks L2 for. All of a large one's would not fit
 
     def grid(self, m: int, n: int) -> tuple[int, int, int]:
         return -(-m // self.rows), -(-n // self.columns), self.split

@@ -130,11 +130,19 @@ class Decoder:
             normed = self.run_layer(index, x, rope, cache, layout, normed)
         return x
 
-    def run_with(self, x: Tensor, attend: Callable[[Tensor, int], Tensor]) -> Tensor:
-        """As a call, with other attention: from a layer's queries, keys and values, and its index. No experts."""
+    def run_with(
+        self, x: Tensor, attend: Callable[[Tensor, int], Tensor], wanted: Callable[[Tensor], Tensor] | None = None
+    ) -> Tensor:
+        """As a call, with other attention: from a layer's queries, keys and values, and its index. No experts.
+
+        `wanted` picks the rows to give back, which are all that the last layer finishes.
+        """
         normed = None
         for index, layer in enumerate(self.layers):
             mixed = attend(self._read(x, normed, layer.qkv, "store"), index)
+            if wanted and layer is self.layers[-1]:
+                x = wanted(x)
+                mixed = wanted(mixed)
             normed = self.finish_layer(layer, x, mixed)
         return x
 

@@ -19,9 +19,13 @@ class ShortTransformer:
         self.norm = self._decoder.norm
         self._rope = _rope(self._decoder, length, rotates)
 
-    def __call__(self, x: Tensor) -> Tensor:
-        """Updates [sequences, length, width] in place. The final norm is left to whatever reads it."""
-        return self._decoder.run_with(x.flatten(0, 1), self._attend).view(x.shape)
+    def __call__(self, x: Tensor, positions: slice) -> Tensor:
+        """Overwrites [..., length, width], and gives the rows at these positions. Their reader adds the final norm."""
+
+        def wanted(rows: Tensor) -> Tensor:
+            return rows.unflatten(0, (-1, len(self._rope)))[:, positions].flatten(0, 1).contiguous()
+
+        return self._decoder.run_with(x.flatten(0, -2), self._attend, wanted)
 
     def _attend(self, qkv: Tensor, layer: int) -> Tensor:
         return self._decoder.device.ops.short_attention(qkv, self._decoder.layers[layer].heads, self._rope)

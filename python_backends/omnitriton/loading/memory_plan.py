@@ -151,7 +151,7 @@ class MemoryPlan:
         device = self._device(stage)
         share = (self.allowance(stage) or 0) + self.cache_bytes(stage)
         held = device.held_bytes()
-        if held > share:
+        if held > share / memory.CACHED:  # less than that has been left unclaimed
             logger.warning("the %s holds %.2f GiB, and its share of gpu_memory is %.2f", stage, held / GIB, share / GIB)
         device.limit(max(share, held + memory.WORKING * (held > share)))
 

@@ -96,11 +96,10 @@ class ClipEncoder(SerialClipEncoder[np.ndarray]):
     """A clip to its codes, int16 [frames, groups]. Only the clip encoder thread calls it."""
 
     def __init__(self, weights: Weights, config: Config) -> None:
-        weights = weights.in_plain_ops()
         codec = config.codec_config
+        super().__init__(weights.device, codec.sample_rate, codec.hop)
+        weights = weights.in_plain_ops()
         width = codec.width
-        self._device = weights.device
-        self._hop = codec.hop
         own = weights.spelt(CONV_SPELLINGS) / "encoder.block"
         last = len(codec.encoder_rates)
 
@@ -127,15 +126,14 @@ class ClipEncoder(SerialClipEncoder[np.ndarray]):
         ]
 
     def encode_one(self, clip: np.ndarray) -> np.ndarray:
-        samples = torch.from_numpy(np.pad(clip, (0, -len(clip) % self._hop)))
-        x = samples.to(self._device.place, self._device.dtype)[None, None]
+        x = self.padded(clip).to(self.device.dtype)[None, None]
         for layer in self._layers:
             x = layer(x)
         codes = []
         for quantiser, narrow in zip(self._quantisers, self._narrowings, strict=True):
             codes.append((F.normalize(quantiser.codebook.float()) @ narrow(x)[0].float()).argmax(0))
             x = x - quantiser.vectors[codes[-1]].T
-        return torch.stack(codes, 1).short().cpu().numpy()
+        return torch.stack(codes, 1)[: -(-len(clip) // self.hop)].short().cpu().numpy()
 
 
 def _downsampler(weights: Weights, width: int, stride: int) -> Layer:

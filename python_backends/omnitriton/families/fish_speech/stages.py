@@ -29,8 +29,7 @@ def talker(context: StageContext[FishSpeech]) -> Worker:
     model = TalkerModel(context.open_weights(), config)
     tokenizer = read_tokenizer_file(context.checkpoint, config.semantic_start_token_id, fixed_tokens(family))
     prompts = Prompts(family, model, ChatTemplate(tokenizer))
-    encoder = ClipEncoder(open_file(context.checkpoint, model.device, CODEC_FILE), config)
-    prompts.clone_with(encoder, model.device, config.codec_config.sample_rate)
+    prompts.clone_with(ClipEncoder(open_file(context.checkpoint, model.device, CODEC_FILE), config))
     defaults = TalkerDefaults(SAMPLING, SAMPLING, NO_TEXT, NO_TEXT, family.capabilities.frame_seconds, fewest_frames=1)
     return PassageTalker(context, model, prompts, defaults)
 

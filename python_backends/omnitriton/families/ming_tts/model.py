@@ -93,7 +93,7 @@ class _Aggregator:
 
     def __call__(self, patches: Tensor) -> Tensor:
         x = torch.cat([self._summary.expand(len(patches), 1, -1), self._ops.product(patches, self._into)], 1)
-        return self._ops.linear(self._layers(x)[:, 0].contiguous(), self._out_of)
+        return self._ops.linear(self._layers(x, slice(1)), self._out_of)
 
 
 class _Flow:
@@ -125,7 +125,7 @@ class _Flow:
             tokens = template.clone()
             tokens[:, :, 0] += time
             tokens[:, :, -self._patch :] = ops.product(x.to(tokens.dtype), self._into)
-            latest = self._layers(tokens.flatten(0, 1))[:, -self._patch :].flatten(0, 1).contiguous()
+            latest = self._layers(tokens, slice(-self._patch, None))
             guided, free = ops.linear(latest, self._out_of, "logits").view(2, *x.shape)
             x = x.add(torch.lerp(free, guided, 1 + GUIDANCE), alpha=size)
         return x

@@ -37,7 +37,7 @@ class VaeEncoder:
         weights = weights.in_plain_ops() / "audio.encoder"
         own = config.enc_kwargs
         width = own.backbone.hidden_size
-        self.device = weights.device
+        self._ops = weights.device.ops
         self._config = config
         self._into = (weights / "fc1").affine(width, own.input_dim, bias=False), (weights / "fc2").affine(width, width)
         self._rows = _transformer(weights / "encoder", own.backbone, min(LAYERS, own.backbone.num_hidden_layers))
@@ -49,10 +49,10 @@ class VaeEncoder:
         rate = self._config.patch_size
         x = samples.view(-1, self._config.enc_kwargs.input_dim)
         for layer in self._into:
-            x = self.device.ops.linear(x, layer)
+            x = self._ops.linear(x, layer)
         x = self._rows(x).unflatten(0, (-1, rate))
         x = self._frames(torch.cat([x, self._summary.expand(len(x), -1, -1)], 1).flatten(0, 1))
-        mean, scale = self.device.ops.linear(x[rate :: rate + 1], self._out_of, "logits").chunk(2, 1)
+        mean, scale = self._ops.linear(x[rate :: rate + 1], self._out_of, "logits").chunk(2, 1)
         return mean, F.softplus(scale) + 1e-4
 
 
@@ -69,16 +69,16 @@ def latent_noise(frames: int, channels: int) -> np.ndarray:
 class ReferenceEncoder(SerialClipEncoder[Reference]):
     """Only the clip encoder thread calls it."""
 
-    def __init__(self, vae: VaeEncoder, speaker_encoder: CamPlus, config: Config) -> None:
-        self._vae = vae
+    def __init__(self, weights: Weights, speaker_encoder: CamPlus, config: Config) -> None:
+        vae = config.audio_tokenizer_config
+        self._patch = config.ditar_config.patch_size
+        super().__init__(weights.device, vae.sample_rate, self._patch * vae.hop)
+        self._vae = VaeEncoder(weights, vae)
         self._speaker_encoder = speaker_encoder
-        self._rate = config.audio_tokenizer_config.sample_rate
-        self._patch_samples = config.ditar_config.patch_size * config.audio_tokenizer_config.hop
 
     def encode_one(self, clip: np.ndarray) -> Reference:
-        device = self._vae.device
-        padded = torch.from_numpy(np.pad(clip, (0, -len(clip) % self._patch_samples)))
-        posterior = self._vae(padded.to(device.place, device.dtype))
-        embedding = self._speaker_encoder(soxr.resample(clip, self._rate, RATE))
-        mean, deviation = (each.cpu().numpy() for each in posterior)
+        posterior = self._vae(self.padded(clip).to(self.device.dtype))
+        embedding = self._speaker_encoder(soxr.resample(clip, self.sample_rate, RATE))
+        frames = -(-len(clip) // self.hop) * self._patch
+        mean, deviation = (each[:frames].cpu().numpy() for each in posterior)
         return Reference(embedding, mean + deviation * latent_noise(*mean.shape))

@@ -5,7 +5,7 @@ from omnitriton.families.ming_tts.code2wav import VaeDecoder, VaeWorker
 from omnitriton.families.ming_tts.config import SPEAKER_FILE, SPEAKER_WIDTH
 from omnitriton.families.ming_tts.model import TalkerModel
 from omnitriton.families.ming_tts.prompt import Prompts
-from omnitriton.families.ming_tts.reference_audio import ReferenceEncoder, VaeEncoder
+from omnitriton.families.ming_tts.reference_audio import ReferenceEncoder
 from omnitriton.loading.memory import GIB, MemoryNeed
 from omnitriton.loading.models import model_need
 from omnitriton.loading.tokenizer import read_tokenizer_file
@@ -27,9 +27,7 @@ def talker(context: StageContext[MingTTS]) -> Worker:
     model = TalkerModel(weights, config)
     tokenizer = read_tokenizer_file(context.checkpoint, config.llm_config.vocab_size, {})
     prompts = Prompts(context.family, model, ChatTemplate(tokenizer))
-    vae = VaeEncoder(weights, config.audio_tokenizer_config)
-    encoder = ReferenceEncoder(vae, CamPlus(context.checkpoint, SPEAKER_FILE, SPEAKER_WIDTH), config)
-    prompts.clone_with(encoder, weights.device, config.audio_tokenizer_config.sample_rate)
+    prompts.clone_with(ReferenceEncoder(weights, CamPlus(context.checkpoint, SPEAKER_FILE, SPEAKER_WIDTH), config))
     return LatentTalker(context, model, prompts, FEWEST_PATCHES)
 
 

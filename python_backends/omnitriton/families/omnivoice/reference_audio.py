@@ -24,12 +24,13 @@ HUBERT_PADDING = 160  # samples at each end
 
 
 class ReferenceEncoder(SerialClipEncoder[Reference]):
-    """In float32, as the makers run it. Only the clip encoder thread calls it."""
+    """In float32, as the makers run it. It looks ahead, so takes no padding. Only the clip encoder thread calls it."""
 
     def __init__(self, weights: Weights, config: CodecConfig, groups: int) -> None:
+        super().__init__(weights.device, config.sample_rate, config.hop)
         weights = weights.in_plain_ops(torch.float32)
         self._config = config
-        self._device = weights.device
+        self._ops = weights.device.ops
         dac = DacConfig(
             **{
                 key: list(value) if isinstance(value, tuple) else value
@@ -54,9 +55,9 @@ class ReferenceEncoder(SerialClipEncoder[Reference]):
     @torch.no_grad()
     def encode_one(self, clip: np.ndarray) -> Reference:
         gain = min(1.0, max(float(np.sqrt(np.mean(clip**2))), 1e-6) / QUIETEST)
-        clip = clip[: len(clip) - len(clip) % self._config.hop] / np.float32(gain)
-        ops = self._device.ops
-        acoustic = self._acoustic(torch.from_numpy(clip).to(self._device.place)[None, None])
+        clip = clip[: len(clip) - len(clip) % self.hop] / np.float32(gain)
+        ops = self._ops
+        acoustic = self._acoustic(torch.from_numpy(clip).to(self.device.place)[None, None])
         x = ops.linear(torch.cat([acoustic, self._semantic(self._hubert_states(clip))], 1)[0].T, self._joining)
         codes = []
         for narrowing, codebook, vectors in self._quantisers:
@@ -69,7 +70,7 @@ class ReferenceEncoder(SerialClipEncoder[Reference]):
         config = self._config
         slower = np.pad(soxr.resample(clip, config.sample_rate, config.semantic_sample_rate), HUBERT_PADDING)
         states = self._hubert(
-            torch.from_numpy(slower).to(self._device.place)[None], output_hidden_states=True
+            torch.from_numpy(slower).to(self.device.place)[None], output_hidden_states=True
         ).hidden_states
         stride = config.hop * config.semantic_sample_rate // config.sample_rate // config.downsample_factor
         return torch.stack(states).mean(0)[:, ::stride].mT

@@ -28,8 +28,7 @@ def talker(context: StageContext[OmniVoice]) -> Worker:
     model = MaskedModel(context.open_weights(), family.config)
     markers = {marker: model.vocabulary - 1 - at for at, marker in enumerate(MARKERS)}
     prompts = Prompts(family, model, ChatTemplate(read_tokenizer_file(context.checkpoint, model.vocabulary, markers)))
-    encoder = ReferenceEncoder(context.open_weights(CODEC_FOLDER), family.codec_config, model.groups)
-    prompts.clone_with(encoder, model.device, family.codec_config.sample_rate)
+    prompts.clone_with(ReferenceEncoder(context.open_weights(CODEC_FOLDER), family.codec_config, model.groups))
     return OmniVoiceTalker(MaskedRunner(model, context.settings.sequences), prompts, family.capabilities.frame_seconds)
 
 

@@ -2,6 +2,7 @@
 
 from omnitriton.families.base import Family, StageSpec
 from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory import GIB
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.settings import Settings
 from omnitriton.stages.diffusion.checkpoint import (
@@ -24,11 +25,11 @@ class QwenImage(Family):
     stages = {
         "ar": StageSpec(
             lazy("omnitriton.families.qwen_image.text_encoder:QwenPromptWorker"),
-            components_need("ar", ["vae"], ["text_encoder"]),
+            components_need("ar", ["vae"], ["text_encoder"], working=3 * GIB // 2),
         ),
         "dit": StageSpec(
             lazy("omnitriton.families.qwen_image.dit:QwenDit.build"),
-            components_need("dit", [], ["transformer"], FP8_WEIGHTS, MODULATIONS),
+            components_need("dit", [], ["transformer"], FP8_WEIGHTS, MODULATIONS, working=2 * GIB),
         ),
         "vae": StageSpec(lazy("omnitriton.stages.diffusion.vae:VaeWorker"), components_need("vae", ["vae"])),
     }

@@ -29,6 +29,7 @@ STEPS = 50
 EDIT_PLUS_STEPS = 40
 GUIDANCE = 4.0
 STRENGTH = 0.6
+USUAL_NEGATIVE = " "  # the warm-up leaves it in the cache, which saves a pass of an offloaded encoder
 LONGEST_PLAIN = 512  # tokens, at which diffusers cuts a prompt
 LONGEST_EDIT = 2048  # tokens, above which we refuse one
 
@@ -49,7 +50,7 @@ class QwenPromptWorker(SerialWorker):
         self._pipeline = components.pipeline(text_encoder=components.place_model(encoder), **parts)
         self._format = ChatTemplate(parts["tokenizer"])
         self._cache = ContentCache[Array](64)
-        self.warm_up(lambda: self._encode("A picture", [Image.new("RGB", (64, 64))] * (self._kind != PLAIN)))
+        self.warm_up(lambda: self._encode(USUAL_NEGATIVE, [Image.new("RGB", (64, 64))] * (self._kind != PLAIN)))
 
     def counters(self) -> dict[str, int]:
         return {"prompt_cache_hits": self._cache.hits}
@@ -92,7 +93,7 @@ class QwenPromptWorker(SerialWorker):
         texts = {"text_input": text}
         negative = given.negative_prompt
         if (given.true_cfg_scale or 0) > 1:
-            texts["sampling_parameters.negative_prompt"] = " " if negative is None else negative
+            texts["sampling_parameters.negative_prompt"] = USUAL_NEGATIVE if negative is None else negative
         lengths = {field: len(self._format.plain(each)) for field, each in texts.items()}
         for field, length in lengths.items():
             if self._kind != PLAIN and length > LONGEST_EDIT:

@@ -105,7 +105,7 @@ class _PatchEncoder:
 
     def __call__(self, patches: Tensor) -> Tensor:
         x = torch.cat([self._summary.expand(len(patches), -1, -1), self._ops.product(patches, self._into)], 1)
-        return self._ops.linear(self._layers(x)[:, 0].contiguous(), self._out_of)
+        return self._ops.linear(self._layers(x, slice(1)), self._out_of)
 
 
 class _Flow:
@@ -147,7 +147,7 @@ class _Flow:
             tokens = template.clone()
             tokens[:, :, timed] += time
             tokens[:, :, -self._patch :] = ops.product(x.to(tokens.dtype), self._noisy_in)
-            hidden = self._layers(tokens.flatten(0, 1))[:, -self._patch :].flatten(0, 1).contiguous()
+            hidden = self._layers(tokens, slice(-self._patch, None))
             velocities = ops.linear(hidden, self._out_of, "logits").view(2, len(x), -1)
             guided, free = velocities
             along, squared = (velocities * free).sum(2, keepdim=True)

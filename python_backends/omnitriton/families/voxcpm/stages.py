@@ -27,8 +27,7 @@ def talker(context: StageContext[VoxCPM]) -> Worker:
     model = TalkerModel(open_file(context.checkpoint, device, *MODEL_FILES), config)
     tokenizer = read_tokenizer_file(context.checkpoint, config.lm_config.vocab_size, {}, LlamaTokenizer)
     prompts = Prompts(context.family, model, tokenizer)
-    encoder = VaeEncoder(open_file(context.checkpoint, device, *VAE_FILES), config)
-    prompts.clone_with(encoder, device, config.audio_vae_config.sample_rate)
+    prompts.clone_with(VaeEncoder(open_file(context.checkpoint, device, *VAE_FILES), config))
     return LatentTalker(context, model, prompts, FEWEST_PATCHES)
 
 

@@ -69,17 +69,17 @@ class VaeEncoder(SerialClipEncoder[Reference]):
     def __init__(self, weights: Weights, config: Config) -> None:
         own = weights.in_plain_ops(torch.float32) / "encoder"
         vae = config.audio_vae_config
-        self._place = weights.device.place
+        super().__init__(weights.device, vae.sample_rate, vae.hop)
         self._config = config
         self._blocks = DacEncoder(own / "block", vae.encoder_dim, vae.encoder_rates, True, not config.is_second)
         self._mean = causal_convolution(own / "fc_mu", vae.latent_dim, self._blocks.width, 3)
 
     def encode_one(self, clip: np.ndarray) -> Reference:
-        padding = -len(clip) % (self._config.patch_size * self._config.audio_vae_config.hop)
+        padding = -len(clip) % (self._config.patch_size * self.hop)
         to_continue = self._latents(np.pad(clip, (padding, 0)))
         to_imitate = self._latents(np.pad(clip, (0, padding))) if self._config.is_second else to_continue[:0]
         return Reference(to_continue, to_imitate)
 
     def _latents(self, samples: np.ndarray) -> np.ndarray:
-        x = torch.from_numpy(samples).to(self._place)
-        return self._mean(self._blocks(x[None, None]))[0].T.contiguous().cpu().numpy()
+        latents = self._mean(self._blocks(self.padded(samples)[None, None]))
+        return latents[0].T[: len(samples) // self.hop].contiguous().cpu().numpy()

@@ -79,8 +79,7 @@ class _Flow:
         every_step[:, 0, :, 2] = ops.linear(hidden, self._condition)
         for tokens in every_step:
             tokens[:, :, 0] = ops.product(x.to(tokens.dtype), self._into)
-            first = self._layers(tokens.flatten(0, 1))[:, 0].contiguous()
-            guided, free = ops.linear(first, self._out_of, "logits").chunk(2)
+            guided, free = ops.linear(self._layers(tokens, slice(1)), self._out_of, "logits").chunk(2)
             x = x.add(torch.lerp(free, guided, GUIDANCE), alpha=1 / steps)
         return x
 

@@ -69,16 +69,18 @@ def components_need(
     offloaded: Iterable[str] = (),
     fp8_weights: str = FP8_WEIGHTS,
     rarely_used: str = "$",
+    working: int = 0,
 ) -> Callable[[Any, Any], MemoryNeed]:
     """A `StageSpec.need`. With `enable_cpu_offload`, only the `resident` components stay on the device, and under
-    `gpu_memory` some of a DiT's blocks. `rarely_used` matches the weights that are no part of those.
+    `gpu_memory` some of a DiT's blocks. `rarely_used` matches the weights that are no part of those. `working`
+    is for a family whose activations have been measured.
     """
 
     def need(family: Any, device: Any) -> MemoryNeed:
         settings = family.settings
         components = Components(family.checkpoint, settings, device)
         names = [*resident, *(() if settings.enable_cpu_offload else offloaded)]
-        room = GIB if stage == "vae" and settings.vae_use_tiling else WORKING_ROOM[stage]
+        room = GIB if stage == "vae" and settings.vae_use_tiling else working or WORKING_ROOM[stage]
         fixed = sum(components.size(name, fp8_weights) for name in names)
         streamed = 0
         for name in offloaded if settings.enable_cpu_offload else ():

@@ -4,13 +4,12 @@ from collections.abc import Callable, Collection
 from functools import partial
 from typing import Generic, NamedTuple, Protocol
 
-from omnitriton.ops.device import Device
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Speech
 from omnitriton.protocol.settings import Settings
 from omnitriton.stages.autoregressive import check_fits
 from omnitriton.stages.talker.prompt import Codes, PromptBuilder, TalkerPrompt
-from omnitriton.stages.talker.reference_audio import ClipEncoder, E, ReferenceAudio
+from omnitriton.stages.talker.reference_audio import PADDED_SECONDS, E, ReferenceAudio, SerialClipEncoder
 from omnitriton.stages.talker.speaker import named_voice
 from omnitriton.stages.talker.text_source import SegmentedText
 from omnitriton.stages.talker.voices import VoiceResolver
@@ -81,11 +80,11 @@ class PassagePrompts(Generic[E]):
         self._rules = TextRules(family.settings.pronunciations, reads_numbers, marks)
         self._clips: ReferenceAudio[E] | None = None
 
-    def clone_with(self, encoder: ClipEncoder[E], device: Device, sample_rate: int) -> None:
-        family = self._family
-        self._clips = ReferenceAudio(
-            encoder, family.voices.store, device, family.settings.ref_audio_silence, sample_rate
-        )
+    def clone_with(self, encoder: SerialClipEncoder[E]) -> None:
+        silence = self._family.settings.ref_audio_silence
+        self._clips = ReferenceAudio(encoder, self._family.voices.store, encoder.device, silence, encoder.sample_rate)
+        for seconds in reversed(PADDED_SECONDS) if encoder.device.is_cuda else ():
+            self._clips.warm_up(seconds - 0.5)
 
     def prompt_builder(self, speech: Speech, voice: str, clip: E | None, transcript: str) -> PassagePromptBuilder:
         raise NotImplementedError

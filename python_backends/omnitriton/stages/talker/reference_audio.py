@@ -10,6 +10,8 @@ from functools import partial
 from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 import numpy as np
+import torch
+from torch import Tensor
 
 from omnitriton.media.audio import LONGEST_REFERENCE, SHORTEST_REFERENCE, clip_samples, read_reference
 from omnitriton.media.voice_store import Clip, VoiceStore
@@ -25,6 +27,7 @@ CACHE_BYTES = 64 << 20
 MOST_WAITING = 32  # decoded clips, of up to 6 MB each
 READERS = 4  # threads
 LONGEST = LONGEST_REFERENCE + 0.5  # seconds: lossy formats pad a clip
+PADDED_SECONDS = (2, 3, 4, 5, 6, 8, 10, 12, 15, 19, 24, 31)
 
 
 class Encoding(Protocol):
@@ -45,7 +48,25 @@ class ClipEncoder(Protocol[E]):
 
 
 class SerialClipEncoder(Generic[E]):
-    """A `ClipEncoder` that takes one clip at a time, with no graph."""
+    """A `ClipEncoder` that takes one clip at a time, with no graph.
+
+    A GPU's libraries plan afresh for each new length, which takes several times as long as the work. So a causal
+    encoder is given `padded` clips, whose few lengths `ReferenceAudio.warm_up` has shown them.
+    """
+
+    def __init__(self, device: Device, sample_rate: int, hop: int) -> None:
+        self.device = device
+        self.sample_rate = sample_rate
+        self.hop = hop
+
+    def padded(self, clip: np.ndarray) -> Tensor:
+        """On the device, in float32, with zeros after it up to whole hops."""
+        length = len(clip)
+        if self.device.queues:
+            length = next(
+                (each for seconds in PADDED_SECONDS if (each := seconds * self.sample_rate) >= length), length
+            )
+        return torch.from_numpy(np.pad(clip, (0, length + -length % self.hop - len(clip)))).to(self.device.place)
 
     def choose(self, lengths: list[int]) -> list[int]:
         return [0]
@@ -103,8 +124,11 @@ class ReferenceAudio(Generic[E]):
         self._overflow: deque[_Request] = deque()
         self._readers = SideThreads("clip-reader", READERS)
         self._encoder_thread = SideThreads("clip-encoder", device=device)
-        noise = np.random.default_rng(0).random(2 * sample_rate, np.float32)
-        self._encoder_thread.submit(encoder.encode, [noise]).result()
+        self.warm_up(2)
+
+    def warm_up(self, seconds: float) -> None:
+        noise = np.random.default_rng(0).random(int(seconds * self._sample_rate), np.float32)
+        self._encoder_thread.submit(self._encoder.encode, [noise]).result()
 
     def submit(self, port: Port, speech: Speech, voice: str, then: Callable[[E, str], None]) -> None:
         """One of the threads here calls `then` with the clip's encoding and transcript, or fails the stream."""
