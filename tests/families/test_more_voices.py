@@ -236,6 +236,7 @@ def test_omnivoice_reckons_lengths_and_names_languages_as_its_makers_do(chain_of
         ("ming", "tokenizer.json", None, "lacks tokenizer.json"),
         ("omnivoice", "audio_tokenizer/config.json", None, "no readable audio_tokenizer/config.json"),
         ("fish", "config.json", {"codec_config": {}}, "has the shape .*, but config.json implies"),
+        ("voxtral", "params.json", {"quantization": {"qformat_weight": "fp8_e4m3"}}, "not supported.*quantization"),
         ("voxtral", "voice_embedding/fr_female.pt", None, "lacks voice_embedding/fr_female.pt"),
     ],
 )

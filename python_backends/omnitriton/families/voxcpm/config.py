@@ -122,6 +122,7 @@ class Config(Struct, frozen=True):
     residual_lm_no_rope: bool = False
     scalar_quantization_latent_dim: int = 256
     scalar_quantization_scale: int = 9
+    quantization_config: None = None  # its tensors would be read without their scales
     dit_mean_mode: Literal[False] = False
 
 

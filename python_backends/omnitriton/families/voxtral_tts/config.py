@@ -107,3 +107,4 @@ class Config(Transformer, frozen=True, kw_only=True):
     n_layers: int
     vocab_size: int
     multimodal: Multimodal
+    quantization: None = None  # its tensors would be read without their scales
