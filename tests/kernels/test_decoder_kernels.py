@@ -219,6 +219,17 @@ def test_sampling(vocabulary, nucleus_first):
     assert torch.equal(ours[2], expected[2])
 
 
+def test_normal_noise_is_normal_and_differs_by_seed_and_step():
+    sampler_rows = np.stack([[pack_sampling(Sampling(temperature=0.5), seed, "test")] * 2 for seed in (1, 2, 2)])
+    sampler_rows[:, :, SamplerColumn.STEP] = [[3], [3], [4000]]
+    own = ints(sampler_rows)[:, 1]
+    noise = PLAIN.normal_noise(own, 5000)
+    close(FUSED.normal_noise(own, 5000), noise)
+    assert (noise.mean().item(), noise.std().item()) == pytest.approx((0, 0.5), abs=0.015)
+    assert (noise.abs() > 1).float().mean().item() == pytest.approx(0.0455, abs=0.007)
+    assert torch.cat([noise[:, 1:], noise[:1, :-1]]).corrcoef().triu(1).abs().max() < 0.05
+
+
 @pytest.mark.parametrize(
     ("inputs", "outputs", "taps", "dilation", "skip", "rate"),
     [(32, 20, 7, 3, 5, 4), (12, 36, 2, 1, 0, 1), (64, 64, 1, 1, 0, 2), (6, 1, 7, 1, 9, 30)],

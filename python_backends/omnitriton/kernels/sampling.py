@@ -1,5 +1,6 @@
 """Sampling with each row's own settings, in one kernel and with no sort."""
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -144,6 +145,29 @@ def sample(
         _sample, (rows,), logits, sampler_rows, seen, bans, out, group, sampler_rows.stride(0), out.stride(0),
         vocabulary, block(vocabulary, 8192), nucleus_first, warps=8 if vocabulary <= 4096 else 16, pdl=AFTER_WAIT,
     )  # fmt: skip
+
+
+@triton.jit
+def _uniform(key, indices):
+    return ((_mix(key ^ (indices.to(tl.uint32) * 0x9E3779B1)) >> 9).to(tl.float32) + 0.5) / 8388608.0
+
+
+@triton.jit(do_not_specialize=["stride"], do_not_specialize_on_alignment=["SAMPLERS"])
+def _normal_noise(SAMPLERS, OUT, stride, COUNT: tl.constexpr, BC: tl.constexpr, PDL: tl.constexpr):
+    begin(PDL)
+    sampler = SAMPLERS + tl.program_id(0) * stride
+    indices = tl.arange(0, BC)
+    wait(PDL)
+    key = _mix(tl.load(sampler + 1).to(tl.uint32) + tl.load(sampler + 2).to(tl.uint32) * 0x9E3779B1)
+    radius = tl.sqrt(-2 * tl.log(_uniform(key, indices))) * tl.load(sampler + 5).to(tl.float32, bitcast=True)
+    noise = radius * tl.cos(6.283185307179586 * _uniform(key, COUNT + indices))
+    tl.store(OUT + tl.program_id(0) * COUNT + indices, noise, indices < COUNT)
+
+
+def normal_noise(sampler_rows: Tensor, count: int) -> Tensor:
+    out = sampler_rows.new_empty(len(sampler_rows), count, dtype=torch.float32)
+    launch(_normal_noise, (len(out),), sampler_rows, out, sampler_rows.stride(0), count, block(count))
+    return out
 
 
 @triton.jit

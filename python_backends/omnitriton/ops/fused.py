@@ -35,6 +35,7 @@ class FusedOps(PlainOps):
     swiglu = staticmethod(linear.gate)
     add_normalised = staticmethod(linear.add_normalised)
     sample = staticmethod(sampling.sample)
+    normal_noise = staticmethod(sampling.normal_noise)
     mask_logits = staticmethod(sampling.mask_logits)
 
     layer_norm = staticmethod(encoder.layer_norm)

@@ -24,6 +24,7 @@ from omnitriton.kernels.operands import (
 )
 from omnitriton.ops.flow import FlowOps
 from omnitriton.ops.joint import JointOps
+from omnitriton.ops.noise import normal_noise
 from omnitriton.ops.quantised import dense
 
 
@@ -225,6 +226,9 @@ class PlainOps(FlowOps, JointOps):
                 token = int(scores.argmax())
             out[row] = token
             repeated[token] = 1
+
+    def normal_noise(self, sampler_rows: Tensor, count: int) -> Tensor:
+        return normal_noise(sampler_rows, count)
 
     def mask_logits(self, logits: Tensor, masks: Tensor, mask_of: Tensor) -> None:
         """Rules out tokens by the clear bits of `masks` [count, int32 words]. A row with `mask_of` -1 has none."""

@@ -11,7 +11,6 @@ from omnitriton.families.voxtral_tts.config import END_OF_AUDIO, SPECIAL_CODES, 
 from omnitriton.layers.decoder import LLAMA_SPELLINGS, Decoder, DecoderVariant
 from omnitriton.layers.uncached import ShortTransformer
 from omnitriton.layers.weights import Weights
-from omnitriton.ops.noise import normal_noise
 from omnitriton.stages.talker.frame_model import FrameModel
 
 GUIDANCE = 1.2
@@ -47,7 +46,7 @@ class TalkerModel(FrameModel):
 
     def sample_step(self, hidden: Tensor, sampler_rows: Tensor, out: Tensor) -> None:
         super().sample_step(hidden, sampler_rows, out)
-        values = self._flow(hidden, normal_noise(sampler_rows[:, 1], self.outputs - 1))
+        values = self._flow(hidden, self.device.ops.normal_noise(sampler_rows[:, 1], self.outputs - 1))
         levels = (values.nan_to_num().clamp(-1, 1) + 1) * ((self._levels - 1) / 2)
         out[:, 1:] = levels.round() + SPECIAL_CODES
 

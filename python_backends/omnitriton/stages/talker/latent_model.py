@@ -9,7 +9,6 @@ from omnitriton.engine.model import Model
 from omnitriton.engine.sequence import Row
 from omnitriton.kernels.operands import Linear, SamplerColumn
 from omnitriton.layers.decoder import Decoder
-from omnitriton.ops.noise import normal_noise
 from omnitriton.stages.talker.prompt import NO_TEXT, Codes
 
 ID_BITS = 0x7FFFFFFF
@@ -75,7 +74,7 @@ class LatentModel(Model):
         self.sample(hidden, sampler_rows, out)
         slots = sampler_rows[:, 0, SamplerColumn.SLOT].long()
         history = self._history[slots]
-        noise = normal_noise(sampler_rows[:, 1], self.outputs - 1).view(-1, self.patch, self.channels)
+        noise = self.device.ops.normal_noise(sampler_rows[:, 1], self.outputs - 1).view(-1, self.patch, self.channels)
         ids = self.solve(hidden, history.to(self.device.dtype), noise).view(torch.int32) >> 1 & ID_BITS
         out[:, 1:] = ids.flatten(1)
         self._history[slots] = torch.cat([history, (ids << 1).view(torch.float32)], 1)[:, self.patch :]
