@@ -1,4 +1,7 @@
-"""How to run a matrix product or a convolution: as the tuner found best on an H100, or else by rules of thumb."""
+"""How to run a matrix product or a convolution: as the tuner found best on an H100, or else by rules of thumb.
+
+The products of VoxCPM2, Fish Speech and Voxtral were tuned on an H200.
+"""
 
 import json
 from functools import cache
