@@ -3,9 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
-STRETCHED = (
-    "stretched"  # a `rope_type`: LongRoPE with one list of `factors` for every length, and an `attention_factor`
-)
+# A `rope_type`: LongRoPE with one list of `factors` for every length, and an `attention_factor`.
+STRETCHED = "stretched"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,11 @@ ALL = slice(None)
 PARAMETRIZED = {"weight_g": "parametrizations.weight.original0", "weight_v": "parametrizations.weight.original1"}
 
 
+def with_length(direction: Tensor, length: Tensor) -> Tensor:
+    """A convolution's weight, from the two parts of its weight normalisation."""
+    return direction * (length / direction.norm(dim=(1, 2), keepdim=True))
+
+
 class Weights:
     """A source of tensors, used while a model loads. It keeps none: each belongs to whoever took it.
 
@@ -81,7 +86,7 @@ class Weights:
         exact = self.in_plain_ops(torch.float32)
         direction = exact.take("weight_v", *shape)
         length = exact.take("weight_g", shape[0], 1, 1)
-        return (direction * (length / direction.norm(dim=(1, 2), keepdim=True))).to(self.device.dtype)
+        return with_length(direction, length).to(self.device.dtype)
 
     def stack(self, pattern: str, count: int, *shape: int, part: Part = ()) -> Tensor:
         """The tensors whose names are `pattern` with each index in place of `{}`."""

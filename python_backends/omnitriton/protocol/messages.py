@@ -158,9 +158,7 @@ class Code2WavRequest(Open, frozen=True):
     speaker: Array | None = None  # an embedding, for a decoder that clones
     mel: Array | None = None  # of the unplayed frames
     trim_silence: bool = False
-    gain: Annotated[float, Meta(ge=0, le=1)] | None = (
-        None  # for a decoder that sets the level; none to leave it the choice
-    )
+    gain: Annotated[float, Meta(ge=0, le=1)] | None = None  # for a decoder that sets the level, or else chooses one
 
 
 class DiffusionRequest(Open, frozen=True):

@@ -7,7 +7,7 @@ from typing import Any
 from tokenizers import AddedToken
 
 from omnitriton.families.cosyvoice3.config import CONFIG_FILE, TEXT_FOLDER
-from omnitriton.layers.weights import Weights
+from omnitriton.layers.weights import Weights, with_length
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.pickled_weights import PickledWeights
 from omnitriton.loading.tokenizer import read_tokenizer
@@ -73,5 +73,4 @@ class _FoldedWeights(PickledWeights):
         for key, gain in list(self._tensors.items()):
             if key.endswith(".weight_g"):
                 name = key.removesuffix("_g")
-                direction = self._tensors[f"{name}_v"]
-                self._tensors[name] = direction * (gain / direction.norm(dim=(1, 2), keepdim=True))
+                self._tensors[name] = with_length(self._tensors[f"{name}_v"], gain)

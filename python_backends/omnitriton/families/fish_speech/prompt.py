@@ -21,7 +21,7 @@ class Prompts(PassagePrompts[np.ndarray]):
     needs_transcript = True
 
     def __init__(self, family: FishSpeech, model: FrameModel, tokenizer: ChatTemplate) -> None:
-        super().__init__(family, tokenizer, reads_numbers=True, marks=SPEAKERS)
+        super().__init__(family, tokenizer, marks=SPEAKERS)
         self._model = model
 
     def prompt_builder(

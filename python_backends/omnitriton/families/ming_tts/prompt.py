@@ -41,7 +41,7 @@ BAILING = Template(("<role>HUMAN</role>",), "<spk>", "</spk>\n", ("<role>ASSISTA
 
 class Prompts(PassagePrompts[Reference]):
     def __init__(self, family: MingTTS, model: TalkerModel, tokenizer: ChatTemplate) -> None:
-        super().__init__(family, tokenizer, reads_numbers=True)
+        super().__init__(family, tokenizer)
         template = BAILING if isinstance(family.config, MoeConfig) else QWEN
         self.model = model
         self.before_speaker = self._markup(*template.opening, TASK, "  speaker_1:", template.speaker_start)

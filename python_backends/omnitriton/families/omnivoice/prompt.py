@@ -40,7 +40,7 @@ class Prompts(PassagePrompts[Reference]):
     needs_transcript = True
 
     def __init__(self, family: OmniVoice, model: MaskedModel, tokenizer: ChatTemplate) -> None:
-        super().__init__(family, tokenizer, reads_numbers=True)
+        super().__init__(family, tokenizer)
         self.model = model
 
     def language(self, speech: Speech) -> str | None:

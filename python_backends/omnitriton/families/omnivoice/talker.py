@@ -9,7 +9,7 @@ from omnitriton.families.omnivoice.config import LONGEST_PASSAGE
 from omnitriton.families.omnivoice.duration import estimate_frames
 from omnitriton.families.omnivoice.prompt import Prompts
 from omnitriton.families.omnivoice.runner import MOST_TOKENS, MaskedRunner, Passage
-from omnitriton.protocol.messages import Array, Body, Close, Frames, Open, Progress, Silence, Speech, Text
+from omnitriton.protocol.messages import Array, Body, Frames, Open, Progress, Silence, Speech
 from omnitriton.protocol.parameters import LARGEST, Parameters
 from omnitriton.protocol.topology import FRAME_SECONDS
 from omnitriton.stages.autoregressive import check_fits
@@ -114,10 +114,7 @@ class _OmniVoiceJob(Job):
         self._advance()
 
     def feed(self, body: Body) -> None:
-        if isinstance(body, Text):
-            self._text_source.add(body)
-        elif isinstance(body, Close):
-            self._text_source.close()
+        self._text_source.feed(body)
         self._advance()
 
     def take(self, passage: Passage) -> None:

@@ -12,7 +12,7 @@ from omnitriton.engine.generation import Generation, pack_sampling
 from omnitriton.engine.sequence import Row
 from omnitriton.families.base import Family
 from omnitriton.families.qwen2_5_omni import SYSTEM_PROMPT
-from omnitriton.protocol.messages import Array, Body, Close, Consumed, Open, Prompt, Speech, TalkerRequest, Text
+from omnitriton.protocol.messages import Array, Body, Consumed, Open, Prompt, Speech, TalkerRequest, Text
 from omnitriton.protocol.parameters import Sampling
 from omnitriton.stages.arrays import to_array
 from omnitriton.stages.autoregressive import AutoregressiveJob, check_fits
@@ -100,11 +100,8 @@ class _ReadAloudJob(AutoregressiveJob):
         self._append([])
 
     def feed(self, body: Body) -> None:
-        if isinstance(body, Text):
-            self._text_source.add(body)
-        elif isinstance(body, Close):
-            self._text_source.close()
-        elif isinstance(body, Consumed):
+        self._text_source.feed(body)
+        if isinstance(body, Consumed):
             self._unconsumed -= 1
         self._advance()
 

@@ -23,7 +23,7 @@ BRACKETS = re.compile("[()\uff08\uff09]")
 
 class Prompts(PassagePrompts[Reference]):
     def __init__(self, family: VoxCPM, model: LatentModel, tokenizer: Any) -> None:
-        super().__init__(family, ChatTemplate(tokenizer), reads_numbers=True)
+        super().__init__(family, ChatTemplate(tokenizer))
         self.model = model
         self.is_second = family.config.is_second
         self.needs_transcript = not self.is_second

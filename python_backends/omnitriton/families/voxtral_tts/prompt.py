@@ -27,7 +27,7 @@ class Prompts(PassagePrompts[Any]):
 
     def __init__(self, family: VoxtralTTS, model: FrameModel) -> None:
         tokenizer = _read_tokenizer(family)
-        super().__init__(family, ChatTemplate(tokenizer), reads_numbers=True)
+        super().__init__(family, ChatTemplate(tokenizer))
         self.model = model
         start, audio, text, repeat = tokenizer.convert_tokens_to_ids(list(MARKERS))
         self.closing = [repeat, audio]

@@ -72,12 +72,10 @@ class PassagePrompts(Generic[E]):
 
     needs_transcript = False  # of a clip
 
-    def __init__(
-        self, family: SpeechFamily, tokenizer: ChatTemplate, reads_numbers: bool, marks: Collection[str] = ()
-    ) -> None:
+    def __init__(self, family: SpeechFamily, tokenizer: ChatTemplate, marks: Collection[str] = ()) -> None:
         self.tokenizer = tokenizer
         self._family = family
-        self._rules = TextRules(family.settings.pronunciations, reads_numbers, marks)
+        self._rules = TextRules(family.settings.pronunciations, reads_numbers=True, marks=marks)
         self._clips: ReferenceAudio[E] | None = None
 
     def clone_with(self, encoder: SerialClipEncoder[E]) -> None:

@@ -4,7 +4,7 @@ from collections import deque
 from typing import NamedTuple
 
 from omnitriton.protocol.errors import RequestError
-from omnitriton.protocol.messages import Speech, Text
+from omnitriton.protocol.messages import Body, Close, Speech, Text
 from omnitriton.text.chat_template import ChatTemplate
 from omnitriton.text.front_end import TextRules
 from omnitriton.text.segmenter import is_speakable, weight
@@ -27,6 +27,13 @@ class TextSource:
     continues = True  # whether another passage may follow one that the talker ended early
     exhausted = False
     progress: float | None = None
+
+    def feed(self, body: Body) -> None:
+        """Takes what concerns it of a stream's messages."""
+        if isinstance(body, Text):
+            self.add(body)
+        elif isinstance(body, Close):
+            self.close()
 
     def add(self, text: Text) -> None:
         raise NotImplementedError

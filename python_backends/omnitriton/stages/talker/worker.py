@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import STOP_TOKEN, Generation, pack_sampling
 from omnitriton.engine.model import Model
-from omnitriton.protocol.messages import Array, Body, Close, Code2WavRequest, Frames, Progress, Silence, Text
+from omnitriton.protocol.messages import Array, Body, Code2WavRequest, Frames, Progress, Silence
 from omnitriton.protocol.parameters import LARGEST, Parameters, Sampling
 from omnitriton.protocol.topology import FRAME_SECONDS
 from omnitriton.stages.autoregressive import AutoregressiveJob, AutoregressiveWorker, check_fits
@@ -146,10 +146,7 @@ class TalkerJob(AutoregressiveJob):
         self._advance()
 
     def feed(self, body: Body) -> None:
-        if isinstance(body, Text):
-            self._text_source.add(body)
-        elif isinstance(body, Close):
-            self._text_source.close()
+        self._text_source.feed(body)
         self._advance()
 
     def take(self, generation: Generation, sample: list[int]) -> None:
