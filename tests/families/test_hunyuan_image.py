@@ -12,7 +12,6 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
-from PIL import Image
 
 from omnitriton.backends.transport.envelopes import Assembler, pack
 from omnitriton.client import OmnitritonError
@@ -21,6 +20,7 @@ from omnitriton.families.hunyuan_image import ar_model, backbone, dense
 from omnitriton.families.hunyuan_image.ar import AHEAD
 from omnitriton.families.hunyuan_image.config import read_config
 from omnitriton.kernels.operands import Layout
+from omnitriton.layers.dense import Member, run_layers
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.weights import SavedWeights
 from omnitriton.ops import device
@@ -35,7 +35,7 @@ from omnitriton.protocol.topology import FRONT
 from omnitriton.stages.arrays import to_array, to_tensor
 from tests.support import servers
 from tests.support.chains import assert_idle
-from tests.support.drawings import Case, LocalStages, gap, pixels
+from tests.support.drawings import Case, LocalStages, gap, pixels, ramps
 from tools.checkpoints import tiny_hunyuan
 
 RECORDED = servers.ROOT / "tests/recorded/hunyuan"
@@ -43,11 +43,6 @@ TOKENS = json.loads((RECORDED / "tokens.json").read_text())
 GREEDY = {"temperature": 0}
 SLICED = {"tensor_parallel_size": 2}
 BY_EXPERT = {"tensor_parallel_size": 2, "enable_expert_parallel": True}
-
-
-def ramps(width, height, pace):
-    y, x = np.indices((height, width))
-    return Image.fromarray(np.stack([x * pace * 5, y * 7 + pace * 40, x * y // pace], -1).astype(np.uint8))
 
 
 class Asked(NamedTuple):
@@ -254,10 +249,10 @@ def test_few_caches_wait_for_the_dit_stage(local):
     assert gap(made[0], made[-1]) <= 1
 
 
-@pytest.mark.parametrize("work", ["_fill", "_read"])
+@pytest.mark.parametrize("work", ["fill_cache", "_read"])
 def test_running_out_of_memory_for_a_picture_or_a_cache_fails_that_request_alone(folder, monkeypatch, work):
     def full_for_edits(decoder, cache, first, *more):
-        if work == "_fill" or len(first) == len(TOKENS["edited"]["tokens"]) - 1:
+        if work == "fill_cache" or len(first) == len(TOKENS["edited"]["tokens"]) - 1:
             raise torch.OutOfMemoryError("CUDA out of memory")
         return plain(decoder, cache, first, *more)
 
@@ -328,7 +323,7 @@ def test_the_kernels_run_these_layers_as_the_dense_pass_does(folder):
     del fused.layers[1:], plain.layers[1:]
     x = torch.randn(6, 64).to(place)
     places = dense.offsets(6, [(1, 2, 2)])
-    wanted = dense.run_layers(plain, x.clone(), places, [dense.Member(plain.new_cache(0), dense.stretches(0, 6, []))])
+    wanted = run_layers(plain, x.clone(), places, [Member(plain.new_cache(0), dense.stretches(0, 6, []))])
     cache = fused.new_cache(16)
     rope = fused.rotary(torch.from_numpy(places).to(place))
     ints = partial(torch.tensor, dtype=torch.int32, device=place)

@@ -87,6 +87,8 @@ def test_its_picture_is_the_decoders_tokens(server, checkpoint):
     assert len(set(tokens.tolist())) > 3
     assert pixels.shape == (3 * CELL, 5 * CELL, 3)
     assert np.array_equal(pixels[::CELL, ::CELL], PALETTE[tokens].view(3, 5, 3))
+    size = {"width": 5 * CELL, "height": 3 * CELL}
+    assert server.client.chat("A red fox", modalities=["image"], image_parameters=size).result().images == [file]
 
 
 @pytest.mark.parametrize(

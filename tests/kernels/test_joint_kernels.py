@@ -24,7 +24,7 @@ def random(*shape, dtype=DTYPE):
 def packing():
     """Whole blocks of keys and a part of one, a sequence with no text, and one with a memory."""
     members = []
-    for at, (text, picture, memory) in enumerate([(5, 131, 0), (0, 7, 0), (33, 12, 40)]):
+    for at, (text, picture, memory) in enumerate([(5, 131, 0), (0, 7, 0), (33, 12, 70)]):
         angles = random(text + picture, WIDTH // 2, dtype=torch.float32)
         rope = torch.stack([angles.cos(), angles.sin()], 1)
         groups = torch.tensor([2 * at] * text + [2 * at + 1] * picture, dtype=torch.int32)
@@ -41,19 +41,20 @@ def test_modulate(half):
     torch.testing.assert_close(FUSED.modulate(*given), PLAIN.modulate(*given), **CLOSE)
 
 
-@pytest.mark.parametrize("like_glm", [False, True])
-def test_turn(packing, like_glm):
-    heads = JointHeads(COUNT, WIDTH, 1e-6, like_glm, like_glm)
+@pytest.mark.parametrize(("like_glm", "group"), [(False, 1), (True, 1), (False, COUNT)])
+def test_turn(packing, like_glm, group):
+    heads = JointHeads(COUNT, WIDTH, 1e-6, like_glm, like_glm, group)
     gains = random(2, 2, WIDTH)
-    results = [random(packing.sequences[-1].memory.stop, 3 * COUNT * WIDTH) + 0.5 for _ in range(2)]
+    results = [random(packing.sequences[-1].memory.stop, heads.row_width) + 0.5 for _ in range(2)]
     for ops, qkv in zip((FUSED, PLAIN), results, strict=True):
         ops.qk_norm_rope(qkv, gains, heads, packing)
     torch.testing.assert_close(*results, **CLOSE)
 
 
-def test_attend_and_keep_a_sequence_of_nans_to_itself(packing):
-    heads = JointHeads(COUNT, WIDTH, 0, False, False)
-    qkv = random(packing.sequences[-1].memory.stop, 3 * COUNT * WIDTH)
+@pytest.mark.parametrize(("count", "group"), [(COUNT, 1), (4, 2)])
+def test_attend_and_keep_a_sequence_of_nans_to_itself(packing, count, group):
+    heads = JointHeads(count, WIDTH, 0, False, False, group)
+    qkv = random(packing.sequences[-1].memory.stop, heads.row_width)
     qkv[list(packing.sequences[1].picture)] = torch.nan
     ours = FUSED.joint_attention(qkv, heads, packing)
     torch.testing.assert_close(ours, PLAIN.joint_attention(qkv, heads, packing), equal_nan=True, **CLOSE)

@@ -1,4 +1,4 @@
-"""Tiny image and video checkpoints, each written when it is first asked for, and servers on two of them."""
+"""Tiny image and video checkpoints, each written when it is first asked for, and servers on three of them."""
 
 from functools import cache
 
@@ -8,11 +8,23 @@ from omnitriton.protocol.lazy import lazy
 from tests.support import servers
 
 tiny_diffusers = lazy("tools.checkpoints.tiny_diffusers")  # it imports diffusers, which one lane never needs
+tiny_bagel = lazy("tools.checkpoints.tiny_bagel")
 
 
 @pytest.fixture(scope="session")
 def tiny_drawing(tmp_path_factory):
-    return cache(lambda name: tiny_diffusers.write(tmp_path_factory.mktemp(name), name))
+    @cache
+    def written(name):
+        folder = tmp_path_factory.mktemp(name)
+        return tiny_bagel.write(folder) if name == "bagel" else tiny_diffusers.write(folder, name)
+
+    return written
+
+
+@pytest.fixture(scope="session")
+def bagel(tiny_drawing, tmp_path_factory):
+    with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("bagel")) as running:
+        yield running
 
 
 @pytest.fixture(scope="session")

@@ -33,6 +33,11 @@ def photo(width=64, height=32, seed=0):
     return Image.fromarray(blobs).resize((width, height), Image.Resampling.BICUBIC)
 
 
+def ramps(width, height, pace):
+    y, x = np.indices((height, width))
+    return Image.fromarray(np.stack([x * pace * 5, y * 7 + pace * 40, x * y // pace], -1).astype(np.uint8))
+
+
 def left_half(width=64, height=32):
     return Image.fromarray(np.repeat([np.arange(width) < width // 2], height, 0)).convert("RGB")
 

@@ -13,7 +13,7 @@ import pytest
 # Each fixture's group. A test that needs two servers runs between them, so such servers are neighbours.
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
-GROUPS |= {"filming": "filming", "cosy": "flows", "qwen25": "flows"}
+GROUPS |= {"filming": "filming", "bagel": "bagel", "cosy": "flows", "qwen25": "flows"}
 GROUPS |= dict.fromkeys(("voxcpm2", "ming", "omnivoice", "fish", "voxtral"), "flows")
 # Modules whose own servers are as large.
 MODULE_GROUPS = {"distributed.test_dit_ranks": "large"}
@@ -21,7 +21,7 @@ MODULE_GROUPS |= dict.fromkeys(
     ("launch.test_serve", "launch.test_launch", "launch.test_released_repository"), "launches"
 )
 SERVING_GROUPS = {
-    *("launches", "client.test_offline", "gateway.test_sample_rates"),
+    *("launches", "bagel", "client.test_offline", "gateway.test_sample_rates"),
     *("families.test_hunyuan_image", "families.test_plugin", "families.test_remote_llm", "gateway.test_faults"),
 }
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name

@@ -26,6 +26,8 @@ CASES = {
     "encoder-checks": "check_encoders:check",
     "qwen-image": "images:qwen_image",
     "glm-image": "images:glm_image",
+    "bagel": "bagel:pictures",
+    "bagel-checks": "bagel:checks",
     "wan": "video:wan",
     "hunyuan-image-layers": "hunyuan_image:layers",
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",

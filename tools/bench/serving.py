@@ -33,8 +33,8 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
 def served(*checkpoints: Path, **settings: str) -> Iterator[Target]:
     """With no system prompt, so that a chat's prompt has the length that its row says."""
     started = time.monotonic()
-    settings = {"spoken_system_prompt": "none"} | settings
-    chosen = repository.resolve([*map(str, checkpoints)], None, load_format="dummy", **settings)
+    settings = {"spoken_system_prompt": "none", "load_format": "dummy"} | settings
+    chosen = repository.resolve([*map(str, checkpoints)], None, **settings)
     with run_model(chosen, "127.0.0.1", free_port()) as server:
         server.wait_until_ready()
         print(f"Ready in {time.monotonic() - started:.0f} s", flush=True)

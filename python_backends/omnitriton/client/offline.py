@@ -79,7 +79,7 @@ class _Private:
             "video": client.film,
         }
         front = next(name for name in calls if name in self._fronts)
-        if options.get("modalities") in (["image"], ["video"]):
+        if options.get("modalities") in (["image"], ["video"]) and "messages" not in options:
             [front] = options.pop("modalities")
         options = arguments(options, chat=front == "chat")
         text = options.pop("prompt", None)

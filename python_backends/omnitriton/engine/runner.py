@@ -203,12 +203,12 @@ class Runner:
 
     def _read_tap(self, generation: Generation, positions: range) -> Tensor:
         """The tapped hidden states live in the pages, so a reused prefix has them too."""
-        slots = self._device.upload(_cache_slots(generation, positions))
+        slots = self._device.upload(cache_slots(generation, positions))
         outputs = [self._model.tap_output(self._tapped[some]) for some in slots.split(TAP_ROWS)]
         return torch.cat(outputs).to("cpu", non_blocking=True)
 
     def states(self, rows: Iterable[tuple[Generation, int]]) -> Tensor:
-        slots = torch.cat([_cache_slots(generation, range(count)) for generation, count in rows])
+        slots = torch.cat([cache_slots(generation, range(count)) for generation, count in rows])
         return self._states[self._device.upload(slots)]
 
     def _describe(self, spans: list[Span], sampling: list[Generation], tile_tokens: int) -> None:
@@ -319,6 +319,6 @@ class Runner:
         return x
 
 
-def _cache_slots(generation: Generation, positions: range) -> Tensor:
+def cache_slots(generation: Generation, positions: range) -> Tensor:
     indices = np.arange(positions.start, positions.stop)
     return torch.from_numpy(np.array(generation.pages)[indices // PAGE] * PAGE + indices % PAGE)

@@ -8,7 +8,7 @@ from omnitriton.loading.adapter import WEIGHTS, Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory import MemoryNeed
 from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
-from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.errors import RequestError, serves
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.messages import Capabilities, Speech
 from omnitriton.protocol.settings import Settings
@@ -87,7 +87,9 @@ class Family:
         return self.refusal("talker")
 
     def refusal(self, stage: str) -> Worker:
-        return Refusal(f"{self.checkpoint.name} {REFUSALS.get(stage, f'has no {stage} stage')}")
+        lack = REFUSALS.get(stage, f"has no {stage} stage")
+        instead = "" if stage == "encoder" else serves(self.capabilities.fronts)
+        return Refusal(f"{self.checkpoint.name} {lack}{instead}")
 
     def need(self, stage: str) -> NeedOn | None:
         spec = self.stages.get(stage)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec.structs import asdict, replace
 
+from omnitriton.families.bagel import Bagel
 from omnitriton.families.base import Family, Refusal
 from omnitriton.families.cascade import Cascade
 from omnitriton.families.cosyvoice3 import CosyVoice3
@@ -53,6 +54,7 @@ FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint
     Qwen3TTS,
     Qwen25Omni,
     Whisper,
+    Bagel,
     HunyuanImage,
     QwenImage,
     GlmImage,
@@ -201,7 +203,7 @@ def _recognise(checkpoint: Checkpoint, setting: str) -> type[Family]:
     except SetupError as error:
         cause = str(error)
     known = ", ".join(kind for family in families for kind in family.model_types)
-    diffusion = "for pictures and video, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    diffusion = "for pictures and video, BAGEL, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
     raise SetupError(f"{cause}; the supported ones are {known}; and {diffusion}")
 
 

@@ -132,6 +132,11 @@ def router() -> APIRouter:
     return APIRouter(prefix="/v1", route_class=_Route)
 
 
+def progress_comment(fraction: float) -> bytes:
+    """In a stream of events. OpenAI's clients pass over it."""
+    return f": progress {fraction:.3f}\n\n".encode()
+
+
 def event(data: dict[str, Any]) -> bytes:
     return b"data: " + pydantic_core.to_json(data) + b"\n\n"
 

@@ -137,4 +137,4 @@ async def whole(chunks: Chunks, budget: ReplyBudget | None = None) -> Chunk:
 
 def _size(chunk: Chunk) -> int:
     logprobs = sum(1 + len(token["top_logprobs"]) for token in chunk.logprobs)
-    return chunk.audio.nbytes + len(chunk.text.encode()) + LOGPROB_BYTES * logprobs
+    return chunk.audio.nbytes + len(chunk.text.encode()) + sum(map(len, chunk.images)) + LOGPROB_BYTES * logprobs

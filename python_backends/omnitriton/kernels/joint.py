@@ -53,7 +53,8 @@ def modulate(x: Tensor, y: Tensor | None, mods: Tensor, half: int, groups: Tenso
 @triton.jit(do_not_specialize=["text_rows"])
 def _turn(
     qkv, gains, rope, text_rows, eps,
-    COUNT: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, CENTRED: tl.constexpr, HALVES: tl.constexpr,
+    COUNT: tl.constexpr, KV: tl.constexpr, WIDTH: tl.constexpr, HEADS: tl.constexpr, CENTRED: tl.constexpr,
+    HALVES: tl.constexpr,
 ):  # fmt: skip
     """A program has one row's queries, or its keys."""
     row = tl.program_id(0).to(tl.int64)
@@ -61,8 +62,9 @@ def _turn(
     heads = tl.arange(0, HEADS)[:, None]
     columns = tl.arange(0, WIDTH)[None, :]
     pairs = tl.arange(0, WIDTH // 2)
-    place = qkv + ((row * 3 + kind) * COUNT + heads) * WIDTH + columns
-    values = tl.load(place, heads < COUNT, 0.0).to(tl.float32)
+    place = qkv + (row * (COUNT + 2 * KV) + kind * COUNT + heads) * WIDTH + columns
+    real = heads < tl.where(kind == 0, COUNT, KV)
+    values = tl.load(place, real, 0.0).to(tl.float32)
     if CENTRED:
         values -= tl.sum(values, 1)[:, None] / WIDTH
     values *= tl.rsqrt(tl.sum(values * values, 1) / WIDTH + eps)[:, None]
@@ -75,11 +77,11 @@ def _turn(
     else:
         a, b = tl.split(tl.reshape(values, (HEADS, WIDTH // 2, 2)))
         turned = tl.join(a * cos - b * sin, a * sin + b * cos)
-    tl.store(place, tl.reshape(turned, (HEADS, WIDTH)), heads < COUNT)
+    tl.store(place, tl.reshape(turned, (HEADS, WIDTH)), real)
 
 
 def qk_norm_rope(qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
-    shape = heads.count, heads.width, triton.next_power_of_2(heads.count), heads.centred, heads.halves
+    shape = heads.count, heads.kv_count, heads.width, triton.next_power_of_2(heads.count), heads.centred, heads.halves
     _turn[(len(packing.rope), 2)](qkv, gains, packing.rope, packing.text_rows, heads.eps, *shape, num_warps=4)
 
 
@@ -117,32 +119,39 @@ def _absorb(scores, values, scale, top, total, mixed):
 @triton.jit
 def _attend(
     qkv, blocks, out, tiles, scale,
-    ALL: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
+    ALL: tl.constexpr, GROUP: tl.constexpr, WIDTH: tl.constexpr, TILE: tl.constexpr, KEYS: tl.constexpr,
 ):  # fmt: skip
-    """A picture's whole blocks of keys come through the copy engine. The other keys are masked."""
+    """Whole blocks of a picture's keys, and of its memory's, come through the copy engine. The others are masked."""
+    ROW: tl.constexpr = ALL + 2 * (ALL // GROUP)
     tiles += tl.program_id(0) * 8
-    head = tl.program_id(1) * WIDTH
+    key = ALL + tl.program_id(1) // GROUP * WIDTH
+    value = key + ALL // GROUP
     queries = tl.load(tiles) + tl.arange(0, TILE)[:, None]
-    columns = head + tl.arange(0, WIDTH)[None, :]
+    within = tl.arange(0, WIDTH)[None, :]
+    columns = tl.program_id(1) * WIDTH + within
     wanted = queries < tl.load(tiles + 1)
-    q = tl.load(qkv + queries.to(tl.int64) * (3 * ALL) + columns, wanted, 0.0)
+    q = tl.load(qkv + queries.to(tl.int64) * ROW + columns, wanted, 0.0)
     top = tl.full((TILE,), -float("inf"), tl.float32)
     total = tl.zeros((TILE,), tl.float32)
     mixed = tl.zeros((TILE, WIDTH), tl.float32)
     first = tl.load(tiles + 2)
-    whole = first + (tl.load(tiles + 3) - first) // KEYS * KEYS
-    for at in range(first, whole, KEYS):
-        scores = tl.dot(q, blocks.load([at, ALL + head]).T, input_precision="ieee")
-        top, total, mixed = _absorb(scores, blocks.load([at, 2 * ALL + head]), scale, top, total, mixed)
+    in_picture = (tl.load(tiles + 3) - first) // KEYS * KEYS
+    memory = tl.load(tiles + 6)
+    in_memory = (tl.load(tiles + 7) - memory) // KEYS * KEYS
+    for done in range(0, in_picture + in_memory, KEYS):
+        row = tl.where(done < in_picture, first + done, memory + done - in_picture)
+        scores = tl.dot(q, blocks.load([row, key]).T, input_precision="ieee")
+        top, total, mixed = _absorb(scores, blocks.load([row, value]), scale, top, total, mixed)
     for part in range(3):
+        start = tl.load(tiles + 2 + 2 * part) + tl.where(part == 0, in_picture, tl.where(part == 2, in_memory, 0))
         stop = tl.load(tiles + 3 + 2 * part)
-        for at in tl.range(tl.where(part == 0, whole, tl.load(tiles + 2 + 2 * part)), stop, KEYS, num_stages=1):
+        for at in tl.range(start, stop, KEYS, num_stages=1):
             keys = at + tl.arange(0, KEYS)
-            place = qkv + keys.to(tl.int64)[:, None] * (3 * ALL) + columns
+            place = qkv + keys.to(tl.int64)[:, None] * ROW + within
             real = keys < stop
-            scores = tl.dot(q, tl.load(place + ALL, real[:, None], 0.0).T, input_precision="ieee")
+            scores = tl.dot(q, tl.load(place + key, real[:, None], 0.0).T, input_precision="ieee")
             scores = tl.where(real[None, :], scores, -float("inf"))
-            top, total, mixed = _absorb(scores, tl.load(place + 2 * ALL, real[:, None], 0.0), scale, top, total, mixed)
+            top, total, mixed = _absorb(scores, tl.load(place + value, real[:, None], 0.0), scale, top, total, mixed)
     tl.store(out + queries.to(tl.int64) * ALL + columns, mixed / total[:, None], wanted)
 
 
@@ -152,7 +161,7 @@ def joint_attention(qkv: Tensor, heads: JointHeads, packing: Packing) -> Tensor:
     scale = heads.width**-0.5 * 1.4426950408889634
     # Two programs this small fit a multiprocessor, where one's softmax overlaps the other's products.
     _attend[(len(packing.tiles), heads.count)](
-        qkv, blocks, out, packing.tiles, scale, out.shape[1], heads.width, TILE, KEYS,
+        qkv, blocks, out, packing.tiles, scale, out.shape[1], heads.group, heads.width, TILE, KEYS,
         num_warps=8, num_stages=2, maxnreg=128,
     )  # fmt: skip
     return out

@@ -13,7 +13,7 @@ driver = lazy("cuda.bindings.driver")
 nvrtc = lazy("cuda.bindings.nvrtc")
 
 
-def _result(returned: tuple[Any, ...]) -> Any:
+def checked(returned: tuple[Any, ...]) -> Any:
     status, *values = returned
     if status:
         raise RuntimeError(f"CUDA: {status.name}")
@@ -21,16 +21,16 @@ def _result(returned: tuple[Any, ...]) -> Any:
 
 
 def compile_cubin(source: Path, architecture: str, constants: Mapping[str, object]) -> bytes:
-    program = _result(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     options = [f"-arch={architecture}", "-std=c++17", *(f"-D{name}={value}" for name, value in constants.items())]
     try:
         [failed] = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
         if failed:
-            log = b" " * _result(nvrtc.nvrtcGetProgramLogSize(program))
+            log = b" " * checked(nvrtc.nvrtcGetProgramLogSize(program))
             nvrtc.nvrtcGetProgramLog(program, log)
             raise RuntimeError(log.decode())
-        cubin = b" " * _result(nvrtc.nvrtcGetCUBINSize(program))
-        _result(nvrtc.nvrtcGetCUBIN(program, cubin))
+        cubin = b" " * checked(nvrtc.nvrtcGetCUBINSize(program))
+        checked(nvrtc.nvrtcGetCUBIN(program, cubin))
         return cubin
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -39,7 +39,7 @@ def compile_cubin(source: Path, architecture: str, constants: Mapping[str, objec
 def shares_processors(device: torch.device) -> bool:
     """With other processes, under MPS."""
     return bool(
-        _result(driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device.index))
+        checked(driver.cuDeviceGetAttribute(driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MPS_ENABLED, device.index))
     )
 
 
@@ -50,10 +50,10 @@ class Kernel:
     """
 
     def __init__(self, cubin: bytes, name: str, blocks: int, threads: int, shared_bytes: int) -> None:
-        module = _result(driver.cuModuleLoadData(cubin))
-        self._function = _result(driver.cuModuleGetFunction(module, name.encode()))
+        module = checked(driver.cuModuleLoadData(cubin))
+        self._function = checked(driver.cuModuleGetFunction(module, name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _result(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
         overlap = driver.CUlaunchAttribute()
         overlap.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         overlap.value.programmaticStreamSerializationAllowed = 1
@@ -70,4 +70,4 @@ class Kernel:
         struct = np.array([each if isinstance(each, int) else each.data_ptr() for each in fields], np.uint64)
         parameters = np.array([struct.ctypes.data], np.uint64)
         self._config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
-        _result(driver.cuLaunchKernelEx(self._config, self._function, parameters.ctypes.data, 0))
+        checked(driver.cuLaunchKernelEx(self._config, self._function, parameters.ctypes.data, 0))

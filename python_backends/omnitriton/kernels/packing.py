@@ -24,6 +24,16 @@ class JointHeads:
     eps: float
     centred: bool  # queries and keys get a layer norm, and not an RMS norm
     halves: bool  # rotary pairs are half a head apart, and not neighbours
+    group: int = 1  # query heads that share a key and a value
+
+    @property
+    def kv_count(self) -> int:
+        return self.count // self.group
+
+    @property
+    def row_width(self) -> int:
+        """Of a row's queries, keys and values."""
+        return (self.count + 2 * self.kv_count) * self.width
 
 
 @dataclass(frozen=True)

@@ -82,8 +82,8 @@ def plan(needs: dict[str, MemoryNeed], ranks: dict[str, int], splittable: Collec
         return {stage: {"devices": every, "num_replicas": len(gpus)} for stage in needs}
     held: list[list[MemoryNeed]] = [[] for _ in gpus]
     found: Plan = {}
-    for stage in sorted(needs, key=lambda stage: -needs[stage].fixed):
-        emptiest = sorted(range(len(gpus)), key=lambda gpu: -memory.spare(held[gpu], gpus[gpu]))
+    for stage in sorted(needs, key=lambda stage: -needs[stage].fixed - memory.shared_bytes([needs[stage]])):
+        emptiest = sorted(range(len(gpus)), key=lambda gpu: -memory.spare([*held[gpu], needs[stage]], gpus[gpu]))
         size = ranks[stage]
         need = needs[stage]
         while stage in splittable and ranks[stage] == 1 and 2 * size <= len(gpus):

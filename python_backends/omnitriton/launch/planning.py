@@ -123,6 +123,8 @@ def _table(card: Card, numbered: bool) -> Iterator[str]:
     for _, name, need in card.processes:
         weights = need.fixed + min(need.streamed, resident)
         rows[name] = [weights, need.working, memory.CONTEXT, positions * need.per_position]
+    if shared := memory.shared_bytes(card.needs):
+        rows["Shared"] = [shared, 0, 0, 0]
     rows["All"] = [sum(column) for column in zip(*rows.values(), strict=True)]
     title = f"GPU {card.number}: " * numbered + f"GiB of {card.size / GIB:.1f}"
     width = max(map(len, [title, *rows]))

@@ -112,6 +112,21 @@ def audio_layers(weights: Weights, config: Any, key_bias: bool) -> list[EncoderL
     ]
 
 
+def siglip_layer(weights: Weights, config: Any) -> EncoderLayer:
+    width = config.hidden_size
+    return EncoderLayer(
+        weights.device.ops,
+        config.num_attention_heads,
+        layer_norm(weights / "layer_norm1", width, config.layer_norm_eps),
+        joined(weights / "self_attn", ("q_proj", "k_proj", "v_proj"), width),
+        dense(weights / "self_attn.out_proj", width, width),
+        layer_norm(weights / "layer_norm2", width, config.layer_norm_eps),
+        dense(weights / "mlp.fc1", config.intermediate_size, width),
+        dense(weights / "mlp.fc2", width, config.intermediate_size),
+        config.hidden_act,
+    )
+
+
 class AudioStem:
     """Whisper's two convolutions, which halve the frames. As products, they leave the channels last."""
 

@@ -30,12 +30,15 @@ class Weights:
     `weights / "layers" / 3` is the same source, with that before every name.
     """
 
+    version: object = None  # it changes when its files do
+
     def __init__(self, device: Device) -> None:
         self.device = device
         self._prefix = ""
         self._renamed = "", ""
         self._spellings: Mapping[str, str] = {}
         self._keeps_saved_form = False
+        self._keep: Callable[[Tensor], Tensor] | None = None
 
     def __truediv__(self, part: str | int) -> "Weights":
         scoped = copy.copy(self)
@@ -72,6 +75,16 @@ class Weights:
         keeping = copy.copy(self)
         keeping._keeps_saved_form = True
         return keeping
+
+    def kept_by(self, keep: Callable[[Tensor], Tensor]) -> "Weights":
+        """Its `linear`s' matrices, and whatever is `kept`, are moved by `keep` to where they stay."""
+        keeping = copy.copy(self)
+        keeping._keep = keep
+        return keeping
+
+    def kept(self, tensor: Tensor) -> Tensor:
+        """For a large one that nothing will change."""
+        return self._keep(tensor) if self._keep else tensor
 
     def take(self, name: str, *shape: int, part: Part = ()) -> Tensor:
         """`shape` is the whole tensor's. With `part`, only that is read."""
@@ -115,6 +128,8 @@ class Weights:
         if isinstance(weight, QuantisedMatrix):
             shape = torch.empty(weight.shape, device="meta")
             return self.device.ops.prepared(Linear(shape, bias, eps, quantised=weight))
+        if self._keep:  # a library's own form of it would be a copy
+            return Linear(self._keep(weight), bias, eps)
         return self.device.ops.prepared(Linear(weight.contiguous(), bias, eps))
 
     def fill(self, module: torch.nn.Module, on_disk: Callable[[str], str | None] = str) -> None:

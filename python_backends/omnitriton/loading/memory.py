@@ -1,7 +1,7 @@
 """Divides a GPU among stages that load at the same time, from their configs and never from what is free."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 from omnitriton.protocol.errors import SetupError
@@ -23,6 +23,13 @@ STREAMING_SLOTS = 2  # on a card, for the blocks that are copied from the host i
 FULLEST = 0.9  # of a GPU, with weights
 
 
+class SharedNeed(NamedTuple):
+    """Weights that a card holds once, however many of its processes need them."""
+
+    name: str
+    size: int
+
+
 class MemoryNeed(NamedTuple):
     """In bytes."""
 
@@ -31,15 +38,20 @@ class MemoryNeed(NamedTuple):
     working: int = WORKING  # of activations, graphs and libraries' workspaces, in a usual step
     per_step_token: int = PER_STEP_TOKEN  # more, for each token by which its largest step exceeds that
     streamed: int = 0  # of weights that wait on the host, unless the card has room to spare
+    shared: tuple[SharedNeed, ...] = ()
 
     @property
     def total(self) -> int:
-        """Of its process, without the cache."""
+        """Of its process, without the cache and the shared weights."""
         return self.fixed + self.working + CONTEXT
 
 
-def spare(needs: Iterable[MemoryNeed], gpu_bytes: int) -> int:
-    return gpu_bytes - SERVER - sum(need.total for need in needs)
+def shared_bytes(needs: Iterable[MemoryNeed]) -> int:
+    return sum(part.size for part in {part for need in needs for part in need.shared})
+
+
+def spare(needs: Collection[MemoryNeed], gpu_bytes: int) -> int:
+    return gpu_bytes - SERVER - shared_bytes(needs) - sum(need.total for need in needs)
 
 
 def fits(needs: list[MemoryNeed], gpu_bytes: int, positions: int = FEWEST_POSITIONS) -> bool:
@@ -72,6 +84,8 @@ def cache_bytes(stage: str, needs: dict[str, MemoryNeed], gpu_bytes: int, gpus: 
     left = spare(needs.values(), gpu_bytes)
     if not fits([*needs.values()], gpu_bytes):
         each = ", ".join(f"{name} {need.total / GIB:.1f}" for name, need in needs.items())
+        if shared := shared_bytes(needs.values()):
+            each += f", and {shared / GIB:.1f} for the weights that they share"
         wanted = max(gpus + 1, math.ceil(gpus * (gpu_bytes - left) / (FULLEST * gpu_bytes)))
         if gpus > 1 or any(spare([need], gpu_bytes) < 0 for need in needs.values()):  # stages are split in halves
             wanted = 1 << (wanted - 1).bit_length()

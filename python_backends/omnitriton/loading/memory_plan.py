@@ -178,7 +178,8 @@ class MemoryPlan:
 
     def _check_host(self, stage: str) -> None:
         processes = self._settings.of(stage).ranks * self._settings.copies(stage)
-        wanted = (self.need(stage) or MemoryNeed(0)).fixed * processes
+        need = self.need(stage) or MemoryNeed(0)
+        wanted = need.fixed * processes + memory.shared_bytes([need])
         total = psutil.virtual_memory().total
         if wanted > total:
             raise SetupError(

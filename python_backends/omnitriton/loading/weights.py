@@ -28,6 +28,7 @@ class SavedWeights(Weights):
         super().__init__(device)
         self._files = _OpenFiles()
         self._paths = {name: path for path in files for name in self._open(path).keys()}  # noqa: SIM118
+        self.version = [(each.st_ino, each.st_mtime_ns) for each in map(Path.stat, files)]
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         return self._read_part(names, shape, (ALL,))

@@ -29,13 +29,13 @@ class JointOps:
 
     def qk_norm_rope(self, qkv: Tensor, gains: Tensor, heads: JointHeads, packing: Packing) -> None:
         """Normalises and rotates queries and keys in place. `gains` is [text or picture, query or key, width]."""
-        place = qkv[: len(packing.rope)].unflatten(1, (3, heads.count, heads.width))[:, :2]
-        qk = (F.layer_norm if heads.centred else F.rms_norm)(place.float(), [heads.width], eps=heads.eps)
-        qk[: packing.text_rows] *= gains[0, :, None]
-        qk[packing.text_rows :] *= gains[1, :, None]
-        cos, sin = packing.rope[:, :, None, None].unbind(1)
-        a, b = qk.chunk(2, -1) if heads.halves else (qk[..., 0::2], qk[..., 1::2])
-        place.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], -2 if heads.halves else -1).flatten(-2))
+        cos, sin = packing.rope[:, :, None].unbind(1)
+        for kind, place in enumerate(_split_heads(qkv[: len(packing.rope)], heads)[:2]):
+            x = (F.layer_norm if heads.centred else F.rms_norm)(place.float(), [heads.width], eps=heads.eps)
+            x[: packing.text_rows] *= gains[0, kind]
+            x[packing.text_rows :] *= gains[1, kind]
+            a, b = x.chunk(2, -1) if heads.halves else (x[..., 0::2], x[..., 1::2])
+            place.copy_(torch.stack([a * cos - b * sin, a * sin + b * cos], -2 if heads.halves else -1).flatten(-2))
 
     def row_norm_rope(self, x: Tensor, gain: Tensor, eps: float, rotation: tuple[Tensor, Tensor] | None) -> None:
         """Normalises each row over all its heads, and rotates neighbours, in place.
@@ -53,9 +53,10 @@ class JointOps:
         out = qkv.new_empty(len(packing.rope), heads.count * heads.width)
         for rows in packing.sequences:
             own = torch.cat([qkv[part.start : part.stop] for part in rows])
-            q, k, v = own.view(1, len(own), 3, heads.count, heads.width).permute(2, 0, 3, 1, 4)
+            q, k, v = (each.transpose(0, 1)[None] for each in _split_heads(own, heads))
             queries = [*rows.picture, *rows.text]
-            out[queries] = F.scaled_dot_product_attention(q[:, :, : len(queries)], k, v)[0].transpose(0, 1).flatten(1)
+            mixed = F.scaled_dot_product_attention(q[:, :, : len(queries)], k, v, enable_gqa=heads.group > 1)
+            out[queries] = mixed[0].transpose(0, 1).flatten(1)
         return out
 
     def quantise(self, x: Tensor, gelu: bool = False) -> tuple[Tensor, Tensor]:
@@ -63,3 +64,8 @@ class JointOps:
         x = F.gelu(x.float(), approximate="tanh") if gelu else x.float()
         scales = x.abs().amax(1, keepdim=True).clamp(min=1e-8) / FP8_LARGEST
         return (x / scales).to(torch.float8_e4m3fn), scales
+
+
+def _split_heads(qkv: Tensor, heads: JointHeads) -> tuple[Tensor, ...]:
+    """Views of the queries, the keys and the values: [rows, heads, width]."""
+    return qkv.unflatten(1, (-1, heads.width)).split([heads.count, heads.kv_count, heads.kv_count], 1)

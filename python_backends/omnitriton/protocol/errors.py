@@ -5,6 +5,11 @@ NO_IMAGE_MODEL = "this server has no image or video model: give one to omnitrito
 ONLY_AN_IMAGE_MODEL = "this server has only an image model: serve a chat or speech model beside it"
 
 
+def serves(fronts: list[str]) -> str:
+    """The end of a refusal of some other task."""
+    return f": it serves {', '.join(fronts)}"
+
+
 class RequestError(ValueError):
     """The caller's mistake. It fails that request alone, and its text starts with the field at fault."""
 

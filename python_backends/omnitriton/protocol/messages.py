@@ -67,6 +67,11 @@ class Turn(Struct, frozen=True):
     parts: list[str | Attachment]
     tool_calls: str = "[]"  # JSON, which may hold numbers that a message cannot
     tool_call_id: str | None = None  # of the call whose result this is
+    images: list[Attachment] = []  # that a reply came with. Only a model that makes pictures reads them
+
+    @property
+    def files(self) -> list[Attachment]:
+        return [part for part in self.parts if isinstance(part, Attachment)] + self.images
 
 
 class Media(Struct, frozen=True):
@@ -170,6 +175,15 @@ class DiffusionRequest(Open, frozen=True):
     images: list[Attachment] = []
     mask: Attachment | None = None
     video: Attachment | None = None
+    history: list[Turn] = []  # of a chat, before the turn that asks. A model that cannot chat passes over it
+
+
+class KvContext(Struct, frozen=True):
+    """The keys and values that one guidance branch attends to."""
+
+    entries: Array  # [at least `tokens`, layers, 2, KV heads, width]
+    tokens: int
+    position: int  # the rotary one that follows them
 
 
 class DitRequest(Open, frozen=True):
@@ -186,6 +200,7 @@ class DitRequest(Open, frozen=True):
     # For a DiT that reads the prompt itself. `tokens` is then the prompt's ids, and the negative prompt's.
     media: list[Media] = []
     cache: list[Array] = []  # each layer's keys and values for the prompt's start: [tokens, 2, KV heads, width]
+    contexts: list[KvContext] = []  # for a DiT that is handed all that it attends to: one for each branch
 
 
 class VaeRequest(Open, frozen=True):

@@ -84,7 +84,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     """The inherited keys are the thinker's."""
 
     seed: Seed | None = None
-    modalities: Annotated[list[Literal["text", "audio"]], Meta(min_length=1)] | None = None
+    modalities: Annotated[list[Literal["text", "audio", "image"]], Meta(min_length=1)] | None = None
     use_audio_in_video: bool = False
     detail: Detail = "auto"
     stop: StopText | Annotated[list[StopText], Meta(max_length=64)] | None = None
@@ -95,6 +95,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     buffered: bool = False  # nobody listens as it comes, so each passage is kept until it has ended well
     talker: Sampling = Sampling()
     predictor: Sampling = Sampling()
+    image_parameters: dict[str, Any] | None = None  # `DiffusionParameters`, for a chat whose reply is a picture
     # For a chat's reply, as OpenAI has them:
     response_format: PlainText | JsonObject | JsonSchema | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
@@ -105,6 +106,10 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)] | None = None
     offered_tools: str | None = None  # no caller's: the front's copy of `tools`, unless the choice is none
+
+    @property
+    def wants_image(self) -> bool:
+        return "image" in (self.modalities or ())
 
     @property
     def wants_json(self) -> bool:
@@ -162,3 +167,4 @@ class DiffusionParameters(Sampling, frozen=True, forbid_unknown_fields=True, omi
     fps: Annotated[int, Meta(ge=1, le=120)] | None = None
     lossless: bool = False
     bot_task: Literal["image", "recaption", "think", "think_recaption"] | None = None  # the text before the image
+    image_guidance_scale: Guidance | None = None  # towards the picture that is edited

@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from omnitriton.protocol.errors import NO_IMAGE_MODEL, ONLY_AN_IMAGE_MODEL
+from omnitriton.protocol.errors import NO_IMAGE_MODEL, ONLY_AN_IMAGE_MODEL, serves
 from omnitriton.sdk.results import OmnitritonError
 
 UNKNOWN_MODEL = re.compile(r"Request for unknown model: '(.*)' is not found")
@@ -38,7 +38,7 @@ def _reason(front: str, status: dict[str, Any]) -> str:
     if fronts == ["transcribe"]:
         return f"{status['model']} only transcribes: call transcribe, or make it the transcriber of a chat model"
     if front == "speech":
-        return f"{status['model']} cannot speak"
+        return f"{status['model']} cannot speak{serves(status['fronts'])}"
     if "chat" in fronts:
-        return f"{status['model']} does not transcribe"
+        return f"{status['model']} does not transcribe{serves(status['fronts'])}"
     return f"{status['model']} only speaks: call speech, or serve a chat model before it"

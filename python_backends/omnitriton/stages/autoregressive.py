@@ -1,5 +1,6 @@
 """What thinkers and talkers share: a worker that steps an engine, and jobs that each own one generation."""
 
+from omnitriton.engine.dense_prefill import AdmissionError
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.engine.scheduler import IDLE_AFTER
@@ -18,7 +19,11 @@ class AutoregressiveWorker(Worker):
         self.jobs: dict[Generation, AutoregressiveJob] = {}
 
     def step(self) -> bool:
-        samples = self.engine.step()
+        try:
+            samples = self.engine.step()
+        except AdmissionError as failure:
+            self.jobs[failure.generation].port.fail(failure)
+            return True
         for generation, sample in reversed(samples or ()):  # the youngest first: its listener is waiting
             job = self.jobs[generation]
             try:  # `guard` costs as much as the call

@@ -83,6 +83,7 @@ class Route(NamedTuple):
     chain: Chain
     opening: Open
     files: RequestFiles | None = None
+    unwanted: tuple[str, ...] = ()  # outputs that the stages make anyway
 
 
 class Front:
@@ -207,8 +208,9 @@ class Front:
             return
         chain_client = min(self._chain_clients[route.chain], key=ChainClient.load)
         rate = asked_rate(route.opening)
+        outputs = tuple(name for name in self._outputs if name not in route.unwanted)
         self._calls[caller.stream] = self._call_type(
-            caller.sender, chain_client, self._outputs, caller.timing, caller.span, route.files, rate
+            caller.sender, chain_client, outputs, caller.timing, caller.span, route.files, rate
         )
         self._waiting.add(caller.stream)
         trace = caller.span.context if caller.span.sampled else None

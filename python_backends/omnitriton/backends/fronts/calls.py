@@ -55,7 +55,7 @@ class StreamingCall:
         elif isinstance(body, Files):
             encoded = [base64.b64encode(file) for file in body.files]
             self._results.append(pb.Tensor(f"{body.medium}_output", np.array(encoded, dtype=object)))
-        elif isinstance(body, Text | Audio):
+        elif isinstance(body, Audio) or (isinstance(body, Text) and "text_output" in self._outputs):
             self._add_chunk(body)
             self.timing.notice(time.monotonic(), isinstance(body, Text), _seconds(body, self._sample_rate))
         elif isinstance(body, TimedText):

@@ -39,6 +39,10 @@ class _Part(Struct):
     video_url: _Url | str | None = None
 
 
+class _Image(Struct):
+    image_url: _Url | str
+
+
 class _Function(Struct):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -59,6 +63,7 @@ class _Message(Struct):
     content: str | Annotated[list[_Part], Meta(max_length=MOST_ENTRIES)] | None = None
     tool_calls: _Tools | None = None
     tool_call_id: str | None = None
+    images: Any = None  # of a reply. Some clients give the key another meaning in the user's turns
 
 
 _Messages = Annotated[list[_Message], Meta(max_length=MOST_MESSAGES)]
@@ -67,8 +72,11 @@ _Messages = Annotated[list[_Message], Meta(max_length=MOST_MESSAGES)]
 def parse(text: str, attach: Attach, allowed: Limits) -> list[Turn]:
     messages = parse_json("messages", text, _Messages)
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
-    limits.check_files(sum(part.type != "text" for part in parts), allowed)  # before any is read
-    return [_turn(message, f"messages[{at}].content", attach) for at, message in enumerate(messages)]
+    images = [_reply_images(message, f"messages[{at}].images") for at, message in enumerate(messages)]
+    limits.check_files(
+        sum(part.type != "text" for part in parts) + sum(map(len, images)), allowed
+    )  # before any is read
+    return [_turn(message, images[at], f"messages[{at}]", attach) for at, message in enumerate(messages)]
 
 
 def check_tools(text: str | None) -> str | None:
@@ -86,14 +94,23 @@ def check_tool_choice(parameters: Parameters, tools: str | None) -> None:
             raise RequestError("sampling_parameters.tool_choice", f"{choice.function.name!r} is not among the tools")
 
 
-def _turn(message: _Message, field: str, attach: Attach) -> Turn:
+def _reply_images(message: _Message, field: str) -> list[_Image]:
+    try:
+        return msgspec.convert(message.images or [], list[_Image]) if message.role == "assistant" else []
+    except msgspec.ValidationError as error:
+        raise RequestError(field, str(error)) from None
+
+
+def _turn(message: _Message, images: list[_Image], within: str, attach: Attach) -> Turn:
+    field = f"{within}.content"
     role = "system" if message.role == "developer" else message.role
     content = [_Part("text", message.content)] if isinstance(message.content, str) else message.content or []
     parts = [_part(part, f"{field}[{at}]", attach) for at, part in enumerate(content)]
     if role != "user" and any(isinstance(part, Attachment) for part in parts):
-        raise RequestError(field, "only the user's turns may hold media")
+        raise RequestError(field, "only the user's turns may hold media; a reply's pictures go in its images")
     calls = msgspec.json.encode(message.tool_calls or []).decode()
-    return Turn(role, [part for part in parts if part != ""], calls, message.tool_call_id)
+    made = [_file("image", each.image_url, f"{within}.images[{at}]", attach) for at, each in enumerate(images)]
+    return Turn(role, [part for part in parts if part != ""], calls, message.tool_call_id, made)
 
 
 def _part(part: _Part, field: str, attach: Attach) -> str | Attachment:
@@ -104,8 +121,12 @@ def _part(part: _Part, field: str, attach: Attach) -> str | Attachment:
         return value
     if part.type == "input_audio":
         return attach("audio", value.data.encode(), f"{field}.input_audio")
+    return _file(URL_PARTS[part.type], value, f"{field}.{part.type}", attach)
+
+
+def _file(kind: MediaKind, value: _Url | str, field: str, attach: Attach) -> Attachment:
     url = value if isinstance(value, str) else value.url
     if not url.startswith(("data:", "sha256:")):
-        raise RequestError(f"{field}.{part.type}", "the server fetches nothing: send the file as a base64 data URL")
-    file = attach(URL_PARTS[part.type], url.encode(), f"{field}.{part.type}")
+        raise RequestError(field, "the server fetches nothing: send the file as a base64 data URL")
+    file = attach(kind, url.encode(), field)
     return file if isinstance(value, str) else replace(file, detail=DETAILS.get(str(value.detail)))

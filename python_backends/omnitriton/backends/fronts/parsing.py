@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from omnitriton.backends.fronts import conversation, limits
-from omnitriton.backends.fronts.sent_files import RequestFiles
+from omnitriton.backends.fronts.sent_files import NOT_HELD, REFERENCE, RequestFiles
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.fields import file_bytes, parse_json
 from omnitriton.protocol.messages import (
@@ -41,6 +41,8 @@ Shape = TypeVar("Shape", bound=Sampling)
 
 
 def _attach(kind: MediaKind, value: bytes, field: str) -> Attachment:
+    if REFERENCE.fullmatch(value):
+        raise RequestError(field, NOT_HELD)
     return Attachment(kind, file_bytes(value), field)
 
 
@@ -117,10 +119,14 @@ class Inputs:
         given = {key: value for key, value in merged.items() if value is not None and not _is_tritons(key)}
         if isinstance(given.get("modalities"), str):  # a request parameter cannot be a list
             given["modalities"] = given["modalities"].replace(",", " ").split()
-        try:
-            return msgspec.convert({"seed": secrets.randbits(63)} | _over(given, defaults), shape, strict=False)
-        except msgspec.ValidationError as error:
-            raise RequestError(name, str(error)) from None
+        return _converted(name, {"seed": secrets.randbits(63)} | _over(given, defaults), shape)
+
+
+def _converted(field: str, values: dict[str, Any], shape: type[Shape]) -> Shape:
+    try:
+        return msgspec.convert(values, shape, strict=False)
+    except msgspec.ValidationError as error:
+        raise RequestError(field, str(error)) from None
 
 
 def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
@@ -128,7 +134,11 @@ def _over(given: dict[str, Any], defaults: dict[str, Any]) -> dict[str, Any]:
     given = {key: value for key, value in given.items() if value is not None}
     unused = [key for keys in (LENGTH_KEYS, ("num_frames", "seconds")) if given.keys() & keys for key in keys]
     merged = {key: value for key, value in defaults.items() if key not in unused} | given
-    nested = [key for key in ("talker", "predictor") if key in defaults and isinstance(given.get(key), dict)]
+    nested = [
+        key
+        for key in ("talker", "predictor", "image_parameters")
+        if defaults.get(key) and isinstance(given.get(key), dict)
+    ]
     return merged | {key: _over(given[key], defaults[key]) for key in nested}
 
 
@@ -144,9 +154,15 @@ def _check(parameters: Parameters) -> None:
     parameters.predictor.refuse(LENGTH_KEYS, "the predictor always fills one frame", "predictor.")
 
 
+def _refuse_chat_keys(parameters: Parameters) -> None:
+    parameters.refuse_chat_keys(ONLY_FOR_CHAT)
+    parameters.refuse(("image_parameters", *["modalities"] * parameters.wants_image), ONLY_FOR_CHAT)
+
+
 def chat(inputs: Inputs, files: RequestFiles | None = None) -> Chat:
-    """Without `files`, every file is in the message."""
-    attach = files.attach if files else _attach
+    """Without `files`, or for a picture, which no encoder stage sees, every file is in the message."""
+    parameters = inputs.parameters()
+    attach = files.attach if files and not parameters.wants_image else _attach
     text = inputs.text("text_input")
     messages = inputs.json("messages")
     if text and messages:
@@ -165,12 +181,9 @@ def chat(inputs: Inputs, files: RequestFiles | None = None) -> Chat:
     tools = conversation.check_tools(inputs.json("tools"))
     inputs.check_length(field, sum(len(part) for part in parts if isinstance(part, str)), "max_prompt_characters")
     inputs.check_length("tools", len(tools or ""), "max_prompt_characters")
-    attached = [part for part in parts if isinstance(part, Attachment)]
-    bounded = iter(limits.bounded(attached, inputs.settings, files.pixels if files else None))
-    turns = [
-        replace(turn, parts=[part if isinstance(part, str) else next(bounded) for part in turn.parts]) for turn in turns
-    ]
-    parameters = inputs.parameters()
+    turns = _bounded(turns, inputs.settings, files)
+    if not parameters.wants_image:
+        parameters = replace(parameters, image_parameters=None)
     if not parameters.logprobs:
         parameters.refuse(("top_logprobs",), "needs logprobs to be true")
     if "text" not in (parameters.modalities or ["text"]):
@@ -180,6 +193,19 @@ def chat(inputs: Inputs, files: RequestFiles | None = None) -> Chat:
     if tools and parameters.tool_choice != "none":
         parameters = replace(parameters, offered_tools=tools)
     return Chat(turns, field, parameters, inputs.text("voice"), tools, _is_templated(inputs, turns, tools))
+
+
+def _bounded(turns: list[Turn], settings: Settings, files: RequestFiles | None) -> list[Turn]:
+    attached = [file for turn in turns for file in turn.files]
+    bounded = iter(limits.bounded(attached, settings, files.pixels if files else None))
+    return [
+        replace(
+            turn,
+            parts=[part if isinstance(part, str) else next(bounded) for part in turn.parts],
+            images=[next(bounded) for _ in turn.images],
+        )
+        for turn in turns
+    ]
 
 
 def _is_templated(inputs: Inputs, turns: list[Turn], tools: str | None) -> bool:
@@ -199,7 +225,7 @@ def speech(inputs: Inputs, live: bool = False) -> Speech:
     inputs.check_length("text_input", len(text), "max_speech_characters")
     parameters = inputs.parameters(defaulted=SPEECH_KEYS)
     parameters.refuse((*LENGTH_KEYS, "stop"), "limits a written reply; talker.max_tokens limits speech")
-    parameters.refuse_chat_keys(ONLY_FOR_CHAT)
+    _refuse_chat_keys(parameters)
     options = {key: inputs.text(key) for key in ("voice", "instructions", "language", "ref_text", "speaker_embedding")}
     for key, value in options.items():
         inputs.check_length(key, len(value or ""), "max_prompt_characters")
@@ -211,7 +237,7 @@ def transcription(inputs: Inputs, attach: conversation.Attach = _attach) -> Tran
         raise RequestError("audio", "there is no audio to transcribe")
     parameters = inputs.parameters_as(TranscriptionParameters, {})
     _check(parameters)
-    parameters.refuse_chat_keys(ONLY_FOR_CHAT)
+    _refuse_chat_keys(parameters)
     options = {key: inputs.text(key) for key in ("language", "prompt")}
     for key, value in options.items():
         inputs.check_length(key, len(value or ""), "max_prompt_characters")
@@ -222,11 +248,46 @@ def diffusion(inputs: Inputs, medium: Medium) -> DiffusionRequest:
     if not (text := inputs.text("text_input")):
         raise RequestError("text_input", f"the prompt is empty: describe the {medium}")
     parameters = inputs.parameters_as(DiffusionParameters, msgspec.json.decode(inputs.settings.default_draw_parameters))
-    longest = min(LONGEST_DESCRIPTION, inputs.settings.max_prompt_characters)
-    for field, given in (("text_input", text), ("sampling_parameters.negative_prompt", parameters.negative_prompt)):
-        if len(given or "") > longest:
-            raise RequestError(field, f"the text has {len(given or '')} characters, and the limit is {longest}")
+    _check_description("text_input", text, parameters, inputs.settings)
     images = limits.bounded(inputs.attachments("image"), inputs.settings)
     video = limits.bounded(inputs.attachments("video"), inputs.settings)
     mask = limits.bounded(inputs.attachments("image", "mask"), inputs.settings)
     return DiffusionRequest(medium, text, parameters, images, next(iter(mask), None), next(iter(video), None))
+
+
+def picture_reply(chat: Chat, settings: Settings) -> DiffusionRequest:
+    """The last turn describes the picture. Of the earlier turns' pictures, only the latest can be what it edits."""
+    given = chat.parameters
+    if "audio" in (given.modalities or ()):
+        raise RequestError("sampling_parameters.modalities", "a reply has a picture or speech, and not both")
+    given.refuse_chat_keys("is only for a written reply, and modalities asks for a picture")
+    *earlier, last = chat.turns
+    text = "\n".join(part for part in last.parts if isinstance(part, str))
+    if last.role != "user" or not text.strip() or chat.templated:
+        raise RequestError(chat.field, "for a picture, the last message must be the user's, and describe it in words")
+    if other := next((file for file in last.files if file.kind != "image"), None):
+        raise RequestError(other.field, "a picture is made from text and pictures alone")
+    own = _over(
+        given.image_parameters or {}, msgspec.json.decode(settings.default_draw_parameters) | {"seed": given.seed}
+    )
+    parameters = _converted("sampling_parameters.image_parameters", own, DiffusionParameters)
+    _check_description(chat.field, text, parameters, settings)
+    shown = next((turn for turn in reversed(chat.turns) if _pictures(turn)), None)
+    history = [
+        Turn(
+            turn.role, [part for part in turn.parts if isinstance(part, str)], images=_pictures(turn) * (turn is shown)
+        )
+        for turn in earlier
+    ]
+    return DiffusionRequest("image", text, parameters, last.files, history=history)
+
+
+def _pictures(turn: Turn) -> list[Attachment]:
+    return [file for file in turn.files if file.kind == "image"]
+
+
+def _check_description(field: str, text: str, parameters: DiffusionParameters, settings: Settings) -> None:
+    longest = min(LONGEST_DESCRIPTION, settings.max_prompt_characters)
+    for name, given in ((field, text), ("sampling_parameters.negative_prompt", parameters.negative_prompt)):
+        if len(given or "") > longest:
+            raise RequestError(name, f"the text has {len(given or '')} characters, and the limit is {longest}")

@@ -6,16 +6,16 @@ from omnitriton.backends.fronts import parsing
 from omnitriton.backends.fronts.base import Front, Route
 from omnitriton.backends.fronts.sent_files import RequestFiles, SentFiles
 from omnitriton.backends.transport import triton_utils
-from omnitriton.protocol.errors import RequestError
-from omnitriton.protocol.messages import Envelope
-from omnitriton.protocol.topology import SPEECH_CHAIN, TEXT_CHAIN, VOICE_CHAIN, Chain
+from omnitriton.protocol.errors import NO_IMAGE_MODEL, RequestError
+from omnitriton.protocol.messages import Chat, Envelope
+from omnitriton.protocol.topology import IMAGE_CHAIN, SPEECH_CHAIN, TEXT_CHAIN, VOICE_CHAIN, Chain
 
 NO_OUTPUT = "this model repository has no output for them: build it again"
 
 
 class ChatFront(Front):
     name = "chat"
-    chains = (VOICE_CHAIN, TEXT_CHAIN)
+    chains = (VOICE_CHAIN, TEXT_CHAIN, IMAGE_CHAIN)
 
     def initialize(self, args: dict[str, str]) -> None:
         self._sent = SentFiles()
@@ -24,10 +24,20 @@ class ChatFront(Front):
     def route(self, inputs: parsing.Inputs) -> Route:
         files = RequestFiles(self._sent)
         chat = parsing.chat(inputs, files)
+        if chat.parameters.wants_image:
+            return self._route_to_picture(chat)
         if "logprobs" not in self._outputs:
             chat.parameters.refuse(("logprobs",), NO_OUTPUT)
         chain = VOICE_CHAIN if "audio" in (chat.parameters.modalities or ["audio"]) else TEXT_CHAIN
-        return Route(chain, chat, files)
+        return Route(chain, chat, files, unwanted=("progress",))
+
+    def _route_to_picture(self, chat: Chat) -> Route:
+        if "image_output" not in self._outputs:
+            raise RequestError("sampling_parameters.modalities", f"it asks for pictures, and {NO_OUTPUT}")
+        if self._settings.chains and IMAGE_CHAIN.name not in self._settings.chains.split(","):
+            raise RequestError("sampling_parameters.modalities", NO_IMAGE_MODEL)
+        unwanted = () if "text" in (chat.parameters.modalities or ()) else ("text_output",)
+        return Route(IMAGE_CHAIN, parsing.picture_reply(chat, self._settings), unwanted=unwanted)
 
 
 class SpeakingFront(Front):

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from omnitriton.engine.generation import Generation, pack_sampling
 from omnitriton.engine.sequence import Row
 from omnitriton.families.hunyuan_image import HunyuanImage
-from omnitriton.families.hunyuan_image.ar_model import AdmissionError, MultimodalGeneration, TextModel
+from omnitriton.families.hunyuan_image.ar_model import MultimodalGeneration, TextModel
 from omnitriton.families.hunyuan_image.prompt import PreparedPrompt, PromptWorker
 from omnitriton.families.hunyuan_image.template import END, Prompt, Template, read_tokenizer
 from omnitriton.protocol.messages import Body, Consumed, DitRequest, Open, Reason, Text
@@ -44,12 +44,7 @@ class HunyuanAr(AutoregressiveWorker):
 
     def step(self) -> bool:
         """What is done for one request, and may run out of memory, fails that request alone."""
-        try:
-            busy = super().step()
-        except AdmissionError as failure:
-            with self.jobs[failure.generation].port.guard():
-                raise
-            return True
+        busy = super().step()
         for job in self.finished[:AHEAD]:
             if job.generation:
                 job.port.run(job.forward)

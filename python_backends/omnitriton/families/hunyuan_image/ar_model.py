@@ -2,18 +2,16 @@
 
 from dataclasses import dataclass, field
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from omnitriton.engine.engine import Engine
+from omnitriton.engine.dense_prefill import DensePrefillModel, fill_cache
 from omnitriton.engine.generation import STOP_TOKEN, Generation
-from omnitriton.engine.model import Model
+from omnitriton.engine.runner import cache_slots
 from omnitriton.families.hunyuan_image import dense
 from omnitriton.families.hunyuan_image.backbone import load_decoder, load_head, load_table
 from omnitriton.families.hunyuan_image.config import Config
-from omnitriton.kernels.operands import PAGE
 from omnitriton.layers.decoder import Decoder
 from omnitriton.layers.weights import Weights
 from omnitriton.protocol.messages import Array, Media
@@ -25,18 +23,8 @@ class MultimodalGeneration(Generation):
     media: list[Media] = field(default_factory=list)
 
 
-class AdmissionError(Exception):
-    """One generation's pictures could not be computed. The step had launched nothing, and shared none of its pages."""
-
-    def __init__(self, generation: Generation, error: Exception) -> None:
-        super().__init__(f"{type(error).__name__}: {error}")
-        self.generation = generation
-
-
-class TextModel(Model):
+class TextModel(DensePrefillModel):
     """Until its `min_samples`, a generation can sample nothing but one of `ratios`."""
-
-    engine: Engine  # set by whoever makes it
 
     def __init__(self, weights: Weights, config: Config, ratios: list[int]) -> None:
         decoder = load_decoder(weights, config)
@@ -46,16 +34,9 @@ class TextModel(Model):
         super().__init__(decoder, load_table(weights, config), head, bans.to(weights.device.place))
         self._kv_heads = config.num_key_value_heads
 
-    def admit(self, generation: Generation) -> None:
-        super().admit(generation)
-        if isinstance(generation, MultimodalGeneration) and generation.media:
-            try:
-                self._compute_pictures(generation)
-            except Exception as error:
-                raise AdmissionError(generation, error) from error
-
-    def _compute_pictures(self, generation: MultimodalGeneration) -> None:
-        """All up to the last picture's end, unless the cache has that."""
+    def prefill_pictures(self, generation: Generation) -> None:
+        if not isinstance(generation, MultimodalGeneration) or not generation.media:
+            return
         media = generation.media
         start = generation.computed
         end = media[-1].start + media[-1].vectors.shape[0]
@@ -64,7 +45,7 @@ class TextModel(Model):
             x = dense.embed(self.table, ids, media, start)
             places = dense.positions(end, media)[start:]
             self.engine.on_every_rank(
-                _fill, x.cpu(), places, dense.stretches(start, end, media), _slots(generation, end)
+                fill_cache, x.cpu(), places, dense.stretches(start, end, media), cache_slots(generation, range(end))
             )
             generation.computed = end
 
@@ -72,22 +53,7 @@ class TextModel(Model):
         """Nothing, if it has lost its pages to another."""
         if not generation.computed:
             return []
-        return self.engine.on_every_rank(_read, _slots(generation, generation.computed), self._kv_heads)
-
-
-def _slots(generation: Generation, count: int) -> Tensor:
-    return (torch.tensor(generation.pages)[:, None] * PAGE + torch.arange(PAGE)).flatten()[:count]
-
-
-def _fill(
-    decoder: Decoder, cache: list[Tensor], x: Tensor, places: np.ndarray, parts: list[dense.Stretch], slots: Tensor
-) -> None:
-    old, new = slots.to(decoder.device.place).split([len(slots) - len(x), len(x)])
-    kept: list[Tensor] = []
-    member = dense.Member([layer[old] for layer in cache], parts)
-    dense.run_layers(decoder, x.to(decoder.device.place), places, [member], kept)
-    for layer, entries in zip(cache, kept, strict=True):
-        layer[new] = entries
+        return self.engine.on_every_rank(_read, cache_slots(generation, range(generation.computed)), self._kv_heads)
 
 
 def _read(decoder: Decoder, cache: list[Tensor], slots: Tensor, kv_heads: int) -> list[Array]:

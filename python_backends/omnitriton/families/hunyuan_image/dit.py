@@ -21,6 +21,7 @@ from omnitriton.protocol.parameters import DiffusionParameters
 from omnitriton.stages.arrays import to_array, to_tensor
 from omnitriton.stages.context import StageContext
 from omnitriton.stages.diffusion.denoising import DenoisingWorker
+from omnitriton.stages.diffusion.noise_schedule import shifted_sigmas
 
 
 @dataclass(eq=False)
@@ -72,9 +73,7 @@ class HunyuanDit(DenoisingWorker[HunyuanRun]):
         rows, columns = noise.shape[2:]
         steps = given.num_inference_steps or 1
         places = len(branches[0]) + dense.offsets(1 + rows * columns, [(1, rows, columns)])
-        even = torch.linspace(1, 0, steps + 1)
-        shift = given.flow_shift or self._shift
-        sigmas = shift * even / (1 + (shift - 1) * even)
+        sigmas = shifted_sigmas(steps, given.flow_shift or self._shift)
         request = _Request(next(self._numbers), opening, branches, places, sigmas, len(noise))
         return [HunyuanRun(len(branches) * len(places), steps, (), request=request, latents=each) for each in noise]
 

@@ -8,12 +8,12 @@ import transformers
 from PIL import Image
 from torch import Tensor
 
-from omnitriton.families.hunyuan_image.blocks import Block, chain, linear
 from omnitriton.families.hunyuan_image.config import Config
 from omnitriton.families.hunyuan_image.dense import offsets
 from omnitriton.families.hunyuan_image.patches import PatchesIn
 from omnitriton.families.hunyuan_image.template import Size
 from omnitriton.families.hunyuan_image.vae import VaeEncoder
+from omnitriton.layers.blocks import Block, chain, linear
 from omnitriton.layers.weights import Weights
 from omnitriton.protocol.messages import Media
 from omnitriton.stages.arrays import to_array

@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.families.hunyuan_image.blocks import Block, chain, conv, group_norm, linear
 from omnitriton.families.hunyuan_image.config import Config
+from omnitriton.layers.blocks import chain, conv, group_norm, linear
+from omnitriton.layers.timesteps import time_embedder
 from omnitriton.layers.weights import Weights
 
-RATES = 128
 EPS = 1e-5
 SQUARE = (3, 3)
 
@@ -17,8 +17,8 @@ class PatchesIn:
     def __init__(self, weights: Weights, config: Config) -> None:
         width = config.hidden_size
         inner = config.patch_embed_hidden_dim
-        self._time_row = _timer(weights / "timestep_emb", width)
-        self._time = _timer(weights / "time_embed", width)
+        self._time_row = time_embedder(weights / "timestep_emb", width, F.gelu)
+        self._time = time_embedder(weights / "time_embed", width, F.gelu)
         self._first = conv(weights / "patch_embed.model.0", config.vae.latent_channels, inner, SQUARE)
         self._block = _Residual(weights / "patch_embed.model.1", inner, width, width)
         self._dtype = weights.device.dtype
@@ -34,7 +34,7 @@ class PatchesOut:
         width = config.hidden_size
         inner = config.patch_embed_hidden_dim
         layers = weights / "final_layer.model"
-        self._time = _timer(weights / "time_embed_2", width)
+        self._time = time_embedder(weights / "time_embed_2", width, F.gelu)
         self._block = _Residual(layers / 0, width, inner, width)
         last = conv(layers / "1.2", inner, config.vae.latent_channels, SQUARE)
         self._last = chain([group_norm(layers / "1.0", inner, EPS), F.silu, last])
@@ -56,13 +56,3 @@ class _Residual:
     def __call__(self, x: Tensor, time: Tensor) -> Tensor:
         scale, shift = self._modulation(F.silu(time))[..., None, None].chunk(2, 1)
         return self._skip(x) + self._second(F.silu(self._norm(self._first(x)) * (1 + scale) + shift))
-
-
-def _timer(weights: Weights, width: int) -> Block:
-    rates = (10_000 ** (-torch.arange(RATES) / RATES)).to(weights.device.place)
-
-    def waves(time: Tensor) -> Tensor:
-        angles = time[:, None] * rates
-        return torch.cat([angles.cos(), angles.sin()], 1).to(weights.device.dtype)
-
-    return chain([waves, linear(weights / "mlp.0", 2 * RATES, width), F.gelu, linear(weights / "mlp.2", width, width)])

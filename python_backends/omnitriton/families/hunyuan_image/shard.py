@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from omnitriton.families.hunyuan_image.config import Config
-from omnitriton.families.hunyuan_image.dense import Member, Stretch, run_layers
 from omnitriton.layers.decoder import Decoder, DecoderVariant
+from omnitriton.layers.dense import Member, Stretch, run_layers
 from omnitriton.layers.sharding import share
 from omnitriton.layers.weights import Weights
 from omnitriton.ops.device import Device

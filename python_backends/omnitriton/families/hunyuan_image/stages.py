@@ -2,6 +2,8 @@
 
 from collections.abc import Callable
 
+import torch
+
 from omnitriton.families.hunyuan_image import HunyuanImage
 from omnitriton.families.hunyuan_image.ar import HunyuanAr
 from omnitriton.families.hunyuan_image.backbone import VARIANT, load_table
@@ -9,13 +11,14 @@ from omnitriton.families.hunyuan_image.config import Config
 from omnitriton.families.hunyuan_image.dit import HunyuanDit
 from omnitriton.families.hunyuan_image.image_encoder import ImageEncoder
 from omnitriton.families.hunyuan_image.patches import PatchesIn, PatchesOut
-from omnitriton.families.hunyuan_image.vae import HunyuanVae, VaeDecoder
+from omnitriton.families.hunyuan_image.vae import VaeDecoder
 from omnitriton.layers.decoder import Decoder
 from omnitriton.layers.weights import Weights
 from omnitriton.loading.memory import GIB, MemoryNeed
 from omnitriton.loading.weights import MetaWeights
 from omnitriton.ops.device import Device
 from omnitriton.stages.context import StageContext
+from omnitriton.stages.diffusion.output import DecodingWorker
 from omnitriton.stages.worker import Worker
 
 WORKING_ROOM = 8 * GIB  # on a GPU, for each stage: the VAE's four frames, or the experts' rows and the prompts' caches
@@ -43,7 +46,9 @@ def dit_need(family: HunyuanImage, device: Device) -> MemoryNeed:
 
 
 def vae(context: StageContext[HunyuanImage]) -> Worker:
-    return HunyuanVae(context)
+    config = context.family.config.vae
+    decode = VaeDecoder(context.open_weights(), config)
+    return DecodingWorker(context, decode, torch.zeros(config.latent_channels, 16, 16))
 
 
 def vae_need(family: HunyuanImage, device: Device) -> MemoryNeed:

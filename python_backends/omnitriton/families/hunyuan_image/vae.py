@@ -1,27 +1,20 @@
-"""The video VAE that is stored with the model, and the vae stage. To it a picture is a few equal frames."""
+"""The video VAE that is stored with the model. To it a picture is a few equal frames."""
 
 from dataclasses import replace
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from PIL import Image
 from torch import Tensor
 
-from omnitriton.families.hunyuan_image import HunyuanImage
-from omnitriton.families.hunyuan_image.blocks import Block, chain, conv, group_norm
 from omnitriton.families.hunyuan_image.config import VaeConfig
+from omnitriton.layers.blocks import Block, chain, conv
+from omnitriton.layers.vae import middle, normed_conv, residual
 from omnitriton.layers.weights import Weights
-from omnitriton.protocol.messages import VaeRequest
-from omnitriton.stages.arrays import to_tensor
-from omnitriton.stages.context import StageContext
-from omnitriton.stages.diffusion.output import send_images, to_pixels
-from omnitriton.stages.diffusion.serial_worker import SerialWorker
-from omnitriton.stages.worker import Port
+from omnitriton.stages.diffusion.output import to_pixels
+from omnitriton.stages.diffusion.posterior import from_picture, sample_posterior
 
 CUBE = (3, 3, 3)
-POINT = (1, 1, 1)
-EPS = 1e-6
 
 
 class VaeEncoder:
@@ -31,24 +24,22 @@ class VaeEncoder:
         blocks = [conv(weights / "conv_in", 3, widths[0], CUBE)]
         for level, width in enumerate(widths):
             own = weights / "down" / level
-            blocks += [_residual(own / "block" / at, width) for at in range(config.layers_per_block)]
+            blocks += [residual(own / "block" / at, width, width, CUBE) for at in range(config.layers_per_block)]
             if (left := config.ffactor_spatial >> level) > 1:
                 frames = 2 if left <= config.ffactor_temporal else 1
                 blocks.append(_halving(own / "downsample.conv", width, widths[level + 1], frames))
-        self._body = chain([*blocks, _middle(weights / "mid", widths[-1])])
-        self._end = _step(weights, "_out", widths[-1], 2 * config.latent_channels)
+        self._body = chain([*blocks, middle(weights / "mid", widths[-1], CUBE)])
+        self._end = normed_conv(weights, "_out", widths[-1], 2 * config.latent_channels, CUBE)
         self._config = config
         self._device = weights.device
 
     def __call__(self, picture: Image.Image, generator: torch.Generator) -> Tensor:
         """A sample of the latents, [channels, rows, columns]."""
         config = self._config
-        device = self._device
-        pixels = torch.from_numpy(np.array(picture)).to(device.place).permute(2, 0, 1) / 127.5 - 1
-        x = self._body(pixels[None, :, None].to(device.dtype).expand(-1, -1, config.ffactor_temporal, -1, -1))
-        mean, log_variance = (self._end(x) + _narrowed(x, 2 * config.latent_channels))[0, :, 0].float().chunk(2)
-        noise = torch.randn(mean.shape, generator=generator).to(device.place)
-        latents = mean + (log_variance.clamp(-30, 20) / 2).exp() * noise
+        x = self._body(
+            from_picture(picture, self._device)[None, :, None].expand(-1, -1, config.ffactor_temporal, -1, -1)
+        )
+        latents = sample_posterior((self._end(x) + _narrowed(x, 2 * config.latent_channels))[0, :, 0], generator)
         return (latents - (config.shift_factor or 0)) * config.scaling_factor
 
 
@@ -57,14 +48,14 @@ class VaeDecoder:
         weights = _precise(weights) / "vae.decoder"
         widths = config.block_out_channels[::-1]
         first = conv(weights / "conv_in", config.latent_channels, widths[0], CUBE)
-        blocks = [lambda x: first(x) + _widened(x, widths[0]), _middle(weights / "mid", widths[0])]
+        blocks = [lambda x: first(x) + _widened(x, widths[0]), middle(weights / "mid", widths[0], CUBE)]
         for level, width in enumerate(widths):
             own = weights / "up" / level
-            blocks += [_residual(own / "block" / at, width) for at in range(config.layers_per_block + 1)]
+            blocks += [residual(own / "block" / at, width, width, CUBE) for at in range(config.layers_per_block + 1)]
             if config.ffactor_spatial >> level > 1:
                 frames = 2 if config.ffactor_temporal >> level > 1 else 1
                 blocks.append(_doubling(own / "upsample.conv", width, widths[level + 1], frames))
-        self._body = chain([*blocks, _step(weights, "_out", widths[-1], 3)])
+        self._body = chain([*blocks, normed_conv(weights, "_out", widths[-1], 3, CUBE)])
         self._config = config
         self._device = weights.device
 
@@ -74,44 +65,9 @@ class VaeDecoder:
         return to_pixels(self._body(latents[None, :, None].to(self._device.dtype))[0, :, -1])
 
 
-class HunyuanVae(SerialWorker):
-    takes = VaeRequest
-
-    def __init__(self, context: StageContext[HunyuanImage]) -> None:
-        config = context.family.config.vae
-        super().__init__(context)
-        self._decode = VaeDecoder(context.open_weights(), config)
-        self.warm_up(lambda: self._decode(torch.zeros(config.latent_channels, 16, 16)))
-
-    def work(self, port: Port, opening: VaeRequest) -> None:
-        send_images(port, (self._decode(latents) for latents in to_tensor(opening.samples) if not port.closed))
-
-
 def _precise(weights: Weights) -> Weights:
     """The makers run it in float16 beside a bfloat16 backbone."""
     return weights.on(replace(weights.device, dtype=torch.float16)) if weights.device.dtype.itemsize == 2 else weights
-
-
-def _step(weights: Weights, suffix: str, inputs: int, outputs: int) -> Block:
-    norm = group_norm(weights / f"norm{suffix}", inputs, EPS)
-    return chain([norm, F.silu, conv(weights / f"conv{suffix}", inputs, outputs, CUBE)])
-
-
-def _residual(weights: Weights, width: int) -> Block:
-    branch = chain(_step(weights, suffix, width, width) for suffix in "12")
-    return lambda x: x + branch(x)
-
-
-def _middle(weights: Weights, width: int) -> Block:
-    norm = group_norm(weights / "attn_1.norm", width, EPS)
-    *projections, out = (conv(weights / "attn_1" / name, width, width, POINT) for name in ("q", "k", "v", "proj_out"))
-
-    def attend(x: Tensor) -> Tensor:
-        normed = norm(x)
-        q, k, v = (project(normed).flatten(2).mT[:, None].contiguous() for project in projections)
-        return x + out(F.scaled_dot_product_attention(q, k, v)[:, 0].mT.reshape(x.shape))
-
-    return chain([_residual(weights / "block_1", width), attend, _residual(weights / "block_2", width)])
 
 
 def _halving(weights: Weights, inputs: int, outputs: int, frames: int) -> Block:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from omnitriton.layers.encoder import EncoderLayer, dense, joined, layer_norm
+from omnitriton.layers.encoder import layer_norm, siglip_layer
 from omnitriton.layers.weights import Weights
 
 
@@ -25,7 +25,7 @@ class TileEncoder:
         self.merge: int = config.scale_factor
         self.side: int = vision.image_size // self.patch  # patches
         self.output_width: int = config.text_config.hidden_size
-        self.layers = [_layer(own / "encoder.layers" / at, vision) for at in range(vision.num_hidden_layers)]
+        self.layers = [siglip_layer(own / "encoder.layers" / at, vision) for at in range(vision.num_hidden_layers)]
         self.full_layers: list[int] = []
         self.outputs: list[tuple[int, Callable[[Tensor], Tensor]]] = [(len(self.layers) - 1, self._project)]
         patches = own / "embeddings.patch_embedding"
@@ -52,18 +52,3 @@ def _buckets(side: int) -> Tensor:
     """The trained position of each row or column. Unless `side` is a power of two, rounding moves some back by one."""
     fractions = torch.arange(side) * (1 / torch.tensor(side))
     return torch.bucketize(fractions, torch.arange(1 / side, 1, 1 / side), right=True)
-
-
-def _layer(weights: Weights, config: Any) -> EncoderLayer:
-    width = config.hidden_size
-    return EncoderLayer(
-        weights.device.ops,
-        config.num_attention_heads,
-        layer_norm(weights / "layer_norm1", width, config.layer_norm_eps),
-        joined(weights / "self_attn", ("q_proj", "k_proj", "v_proj"), width),
-        dense(weights / "self_attn.out_proj", width, width),
-        layer_norm(weights / "layer_norm2", width, config.layer_norm_eps),
-        dense(weights / "mlp.fc1", config.intermediate_size, width),
-        dense(weights / "mlp.fc2", width, config.intermediate_size),
-        config.hidden_act,
-    )

@@ -1,12 +1,13 @@
 // A conversation over /v1/realtime. The page's turns are the record: when a socket is lost, the next one is told them.
 
+import { events } from "./connection.js";
 import { decode } from "./pcm.js";
 import { hush } from "./player.js";
 import { BrokenOff, Problem, Unreachable } from "./problems.js";
 import { Realtime } from "./realtime.js";
 import { chatInstructions, speaking } from "./settings.js";
 import { can } from "./tabs.js";
-import { Answer, Picture, Spoken } from "./turns.js";
+import { Answer, Drawing, Picture, Spoken, asMessages } from "./turns.js";
 
 export const SETTINGS = "settings"; // the id of the event that sends them
 const TRANSCRIPT = "conversation.item.input_audio_transcription";
@@ -44,6 +45,30 @@ export class Conversation {
     this.#answer = answer;
     this.#show(answer);
     this.connect().send("response.create", { event_id: answer.key, response: { metadata: { answer: answer.key } } });
+  }
+
+  /** Answers with a picture. A realtime session makes none, so the turns go as a chat. */
+  async draw(question) {
+    const body = { messages: asMessages(this.#turns), modalities: ["image"], stream: true };
+    const drawing = new Drawing(question.text);
+    this.#show(drawing);
+    try {
+      for await (const { comment, choices } of events("chat/completions", { body, signal: drawing.work.signal })) {
+        if (comment) drawing.progress.value = comment.split(" ").at(-1);
+        const [image] = choices?.[0].delta.images ?? [];
+        if (!image) continue;
+        drawing.show(image.image_url.url);
+        if (this.#socket && can("sees")) this.#tell(drawing);
+        return;
+      }
+      throw new BrokenOff();
+    } catch (error) {
+      const cancelled = drawing.work.signal.aborted;
+      this.#remove(drawing);
+      if (cancelled || !this.#turns.includes(question)) return;
+      this.#socket?.send("conversation.item.delete", { item_id: question.id });
+      this.#refuse(question, error);
+    }
   }
 
   /** Lets go of the socket, and keeps the turns. */
@@ -89,6 +114,7 @@ export class Conversation {
   #remove(turn) {
     this.#turns = this.#turns.filter((other) => other !== turn);
     turn.element.remove();
+    turn.work?.abort();
   }
 
   #refuse(turn, error) {

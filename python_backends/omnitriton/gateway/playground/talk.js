@@ -43,9 +43,8 @@ function dataUrl(file) {
   });
 }
 
-// It never waits, so a second click finds the field empty.
-form.onsubmit = (event) => {
-  event.preventDefault();
+/** It never waits, so a second click finds the field empty. */
+function send(answer) {
   const text = field.value.trim();
   fill(field, "");
   if (!text) return;
@@ -53,9 +52,15 @@ form.onsubmit = (event) => {
   hush();
   const turn = new Typed(text);
   conversation.add(turn);
-  conversation.ask(turn);
+  answer(turn);
   scrollToEnd();
+}
+
+form.onsubmit = (event) => {
+  event.preventDefault();
+  send((turn) => conversation.ask(turn));
 };
+$("#sketch").onclick = () => send((turn) => conversation.draw(turn));
 
 field.onkeydown = (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;

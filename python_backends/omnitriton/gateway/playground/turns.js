@@ -2,7 +2,7 @@
 
 import { bar, make, saveLink } from "./dom.js";
 import { Clock } from "./figures.js";
-import { RATE, level, wav } from "./pcm.js";
+import { RATE, bytes, level, wav } from "./pcm.js";
 import { Playback } from "./player.js";
 
 const BAR = RATE / 12; // samples in each bar of a reply's waveform
@@ -63,6 +63,44 @@ export class Picture extends Turn {
   get part() {
     return { type: "input_image", image_url: this.url };
   }
+}
+
+/** A picture that answers a question. A session takes pictures only from the user, so it is told of it as that. */
+export class Drawing extends Picture {
+  received = true;
+  work = new AbortController();
+  progress = make("progress", { ariaLabel: "Progress" });
+
+  constructor(name) {
+    super(name, "");
+    const cancel = make("button", { type: "button", className: "small", onclick: () => this.work.abort() }, "Cancel");
+    Object.assign(this.element, { className: "turn assistant", ariaLabel: "Assistant" });
+    this.element.replaceChildren(make("footer", {}, this.progress, cancel));
+  }
+
+  get part() {
+    return this.url && super.part;
+  }
+
+  show(url) {
+    const link = saveLink(new Blob([bytes(url.split(",")[1])], { type: "image/png" }), this.name, "png");
+    this.url = url;
+    this.element.replaceChildren(make("img", { src: link.href, alt: this.name }), make("footer", {}, link));
+  }
+}
+
+/** The turns as a chat's messages. An attached picture joins the words that follow it. */
+export function asMessages(turns) {
+  const messages = [];
+  const attached = [];
+  for (const turn of turns.filter((each) => each.part)) {
+    const picture = { type: "image_url", image_url: { url: turn.url } };
+    if (turn instanceof Drawing) messages.push({ role: "assistant", images: [picture] });
+    else if (turn instanceof Picture) attached.push(picture);
+    else if (turn.role === "assistant") messages.push({ role: "assistant", content: turn.text });
+    else messages.push({ role: "user", content: [...attached.splice(0), { type: "text", text: turn.text }] });
+  }
+  return messages;
 }
 
 /** It is on the page, and has the loudspeaker, from when it is asked for. Once it has ended, it takes nothing more. */

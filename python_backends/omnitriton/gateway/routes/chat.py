@@ -1,4 +1,4 @@
-"""`/v1/chat/completions`. There is one choice, which holds both the text and the speech."""
+"""`/v1/chat/completions`. There is one choice, which holds the text, and the speech or the pictures."""
 
 import time
 from typing import Annotated, Any, Literal
@@ -9,7 +9,19 @@ from pydantic import BaseModel, Field
 from omnitriton.gateway import audio_formats, serialization, tools
 from omnitriton.gateway.errors import bad
 from omnitriton.gateway.media_fetcher import Fetcher
-from omnitriton.gateway.serialization import SSE, Body, Fields, Pieces, Voice, as_json, b64, event, merged, new_id
+from omnitriton.gateway.serialization import (
+    SSE,
+    Body,
+    Fields,
+    Pieces,
+    Voice,
+    as_json,
+    b64,
+    event,
+    merged,
+    new_id,
+    progress_comment,
+)
 from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.triton_client import Chunks, ReplyBudget, whole
 from omnitriton.protocol.counts import MOST_MESSAGES
@@ -23,6 +35,7 @@ SAMPLING = (
     *("temperature", "top_p", "top_k", "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias"),
     *("max_tokens", "min_tokens", "ignore_eos", "stop", "response_format", "logprobs", "top_logprobs"),
 )
+IMAGE_SAMPLING = ("width", "height", "num_inference_steps", "guidance_scale", "true_cfg_scale", "negative_prompt")
 REMEMBERED = 4096  # spoken replies that a later turn may name by id
 REMEMBERED_SECONDS = 3600
 
@@ -44,7 +57,7 @@ class Chat(Body):
     """One request's body: OpenAI's fields, vLLM-Omni's and ours. Its route reads it on the gateway's event loop."""
 
     messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
-    modalities: list[Literal["text", "audio"]] | None = None
+    modalities: list[Literal["text", "audio", "image"]] | None = None
     audio: Audio | None = None
     voice: Voice | None = None
     speaker: str | None = None
@@ -71,6 +84,12 @@ class Chat(Body):
     stop: str | list[str] | None = None
     seed: int | None = None
     use_audio_in_video: bool | None = None
+    width: int | None = None
+    height: int | None = None
+    num_inference_steps: int | None = None
+    guidance_scale: float | None = None
+    true_cfg_scale: float | None = None
+    negative_prompt: str | None = None
     mm_processor_kwargs: MediaOptions = MediaOptions()
     sampling_params_list: Annotated[list[dict[str, Any]], Field(max_length=3)] = []
     sampling_parameters: dict[str, Any] = {}
@@ -101,13 +120,21 @@ class Chat(Body):
         return "audio" in self.modalities if self.modalities else bool(self.audio or self.chosen_voice)
 
     @property
+    def wants_image(self) -> bool:
+        return "image" in (self.modalities or ())
+
+    @property
     def format(self) -> str:
         return ((self.audio and self.audio.format) or ("pcm" if self.stream else "wav")).removesuffix("16")
 
     def sampling(self) -> dict[str, Any]:
         own = self.mm_processor_kwargs.pick("use_audio_in_video")
         own |= self.pick(*SAMPLING, "seed", "speed", "use_audio_in_video")
-        own |= {"modalities": ["text", "audio"] if self.speaks else ["text"]}
+        own |= {"modalities": ["text", *["audio"] * self.speaks, *["image"] * self.wants_image]}
+        if image := self.pick(*IMAGE_SAMPLING):
+            if not self.wants_image:
+                raise bad(next(iter(image)), "is for a picture: add image to modalities")
+            own["image_parameters"] = image
         if self.max_completion_tokens is not None:
             own["max_tokens"] = self.max_completion_tokens
         return merged(merged(from_stages(self.sampling_params_list, "chat"), self.sampling_parameters), own)
@@ -117,6 +144,8 @@ class Chat(Body):
 async def chat(body: Chat, request: Request) -> Response:
     state = request.app.state
     model = await state.triton.serving("chat", body.model)
+    if body.wants_image:
+        model = await state.triton.serving("image", body.model)
     fetcher = state.fetcher()
     for at, message in enumerate(body.messages):
         _recall(message, f"messages[{at}]", state.transcripts)
@@ -164,6 +193,8 @@ class _Completion:
         message: dict[str, Any] = {"role": "assistant", "content": reply.text or (None if reply.tool_calls else "")}
         if reply.tool_calls:
             message["tool_calls"] = reply.tool_calls
+        if reply.images:
+            message["images"] = _image_parts(reply)
         if self._asked.speaks:
             data = b64(await audio_formats.file(reply, self._asked.format))
             message["audio"] = {"id": self._audio_id, "data": data, "transcript": reply.text, **self._keep(reply.text)}
@@ -190,6 +221,10 @@ class _Completion:
                 events += self._event(delta, logprobs=self._logprobs(chunk))
             if data:
                 events += self._event({"audio": {"data": b64(data)}})
+            if chunk.images:
+                events += self._event({"images": _image_parts(chunk)})
+            if chunk.progress is not None:
+                events += progress_comment(chunk.progress)
             yield events + (self._ending(chunk, "".join(texts)) if chunk.finish_reason else b"")
 
     def _ending(self, last: Chunk, text: str) -> bytes:
@@ -213,6 +248,11 @@ class _Completion:
         if len(self._transcripts) > REMEMBERED:
             del self._transcripts[next(iter(self._transcripts))]
         return {"expires_at": self._head["created"] + REMEMBERED_SECONDS}
+
+
+def _image_parts(last: Chunk) -> list[dict[str, Any]]:
+    """OpenAI has no field for them, so they are as OpenRouter gives them."""
+    return [{"type": "image_url", "image_url": {"url": f"data:image/png;base64,{b64(png)}"}} for png in last.images]
 
 
 def _usage(last: Chunk) -> dict[str, int]:

@@ -11,7 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from omnitriton.gateway import forms, serialization
 from omnitriton.gateway.errors import bad
-from omnitriton.gateway.serialization import SSE, Body, Pieces, as_json, b64, event, merged, usage
+from omnitriton.gateway.serialization import SSE, Body, Pieces, as_json, b64, event, merged, progress_comment, usage
 from omnitriton.gateway.streaming import Streamed
 from omnitriton.gateway.triton_client import Chunks, whole
 from omnitriton.sdk import Chunk
@@ -74,6 +74,7 @@ class ImageOptions(Body):
 
 class Generation(ImageOptions):
     n: int | None = None
+    image_guidance_scale: float | None = None
     bot_task: str | None = None
     response_format: Literal["b64_json"] = "b64_json"
     output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
@@ -118,7 +119,7 @@ async def edit(request: Request) -> Response:
 
 async def _generate(body: Generation, state: Any, kind: str, **files: Any) -> Response:
     await state.triton.serving("image", body.model)
-    options = files | {"sampling_parameters": body.sampling("n", "bot_task")}
+    options = files | {"sampling_parameters": body.sampling("n", "image_guidance_scale", "bot_task")}
     chunks = state.triton.stream("image", lambda client: client.draw(body.prompt, **options), body.names)
     if body.stream:
         return Streamed(_events(chunks, body, kind), SSE)
@@ -127,12 +128,11 @@ async def _generate(body: Generation, state: Any, kind: str, **files: Any) -> Re
 
 
 async def _events(chunks: Chunks, body: Generation, kind: str) -> Pieces:
-    """Progress goes in comments, which OpenAI's clients pass over."""
     seen = []
     async for chunk in chunks:
         seen.append(chunk)
         if not chunk.images:
-            yield f": progress {chunk.progress or 0:.3f}\n\n".encode()
+            yield progress_comment(chunk.progress or 0)
             continue
         pictures, about = await asyncio.to_thread(_result, Chunk.join(seen), body)
         about |= {"type": f"{kind}.completed", "created_at": int(time.time()), "quality": "auto"}

@@ -1,11 +1,20 @@
-"""A request's own copy of a checkpoint's diffusers scheduler."""
+"""A request's noise levels: even ones that are shifted, or its own copy of a checkpoint's diffusers scheduler."""
 
 import copy
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from omnitriton.protocol.parameters import DiffusionParameters
 
 RESPACINGS = ("use_karras_sigmas", "use_exponential_sigmas", "use_beta_sigmas")
+
+
+def shifted_sigmas(steps: int, shift: float) -> Tensor:
+    """[steps + 1], from 1 to 0. A larger `shift` keeps more of them where there is much noise."""
+    even = torch.linspace(1, 0, steps + 1)
+    return shift * even / (1 + (shift - 1) * even)
 
 
 def shift_key(scheduler: Any) -> str | None:

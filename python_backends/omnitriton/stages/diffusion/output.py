@@ -1,6 +1,6 @@
 """The last step of every picture or video: pixels become files, and go to the front."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from omnitriton.media.writers import mp4, png
 from omnitriton.protocol.messages import Files, VaeRequest
 from omnitriton.stages.arrays import to_tensor
+from omnitriton.stages.context import StageContext
 from omnitriton.stages.diffusion.serial_worker import SerialWorker
 from omnitriton.stages.worker import Port
 
@@ -31,6 +32,20 @@ def send_images(port: Port, images: Iterable[np.ndarray]) -> None:
     """Ends the stream with these pictures, each [height, width, 3] bytes."""
     port.reply(Files("image", [png(pixels) for pixels in images]))
     port.finish()
+
+
+class DecodingWorker(SerialWorker):
+    """The vae stage for pictures. `decode` takes one's latents, such as the `sample` that warms it up, to pixels."""
+
+    takes = VaeRequest
+
+    def __init__(self, context: StageContext, decode: Callable[[Tensor], np.ndarray], sample: Tensor) -> None:
+        super().__init__(context)
+        self._decode = decode
+        self.warm_up(lambda: decode(sample))
+
+    def work(self, port: Port, opening: VaeRequest) -> None:
+        send_images(port, [self._decode(latents) for latents in to_tensor(opening.samples) if not port.closed])
 
 
 class FileWorker(SerialWorker):

@@ -9,13 +9,10 @@ from PIL import Image
 from torch import Tensor
 
 from omnitriton.ops.device import Device
-from omnitriton.protocol.messages import VaeRequest
-from omnitriton.stages.arrays import to_tensor
 from omnitriton.stages.context import StageContext
 from omnitriton.stages.diffusion.components import Components
-from omnitriton.stages.diffusion.output import send_images, to_pixels
-from omnitriton.stages.diffusion.serial_worker import SerialWorker
-from omnitriton.stages.worker import Port
+from omnitriton.stages.diffusion.output import DecodingWorker, to_pixels
+from omnitriton.stages.diffusion.posterior import from_picture
 
 
 def tiled_if_needed(
@@ -58,8 +55,7 @@ class Autoencoder:
 
     def encode(self, picture: Image.Image, generator: torch.Generator | None = None) -> Tensor:
         """The likeliest latents, or with `generator` a sample."""
-        pixels = torch.from_numpy(np.array(picture)).to(self._device.place).permute(2, 0, 1) / 127.5 - 1
-        posterior = self._run(self._vae.encode, pixels).latent_dist
+        posterior = self._run(self._vae.encode, from_picture(picture, self._device)).latent_dist
         latents = posterior.sample(generator) if generator else posterior.mode()
         return (latents.reshape(-1, *latents.shape[-2:]) - self._mean) / self._deviation
 
@@ -73,15 +69,7 @@ class Autoencoder:
         return tiled_if_needed(self._vae, half, self._device, self._allowance, x)
 
 
-class VaeWorker(SerialWorker):
-    takes = VaeRequest
-
+class VaeWorker(DecodingWorker):
     def __init__(self, context: StageContext) -> None:
-        components = Components.open(context)
-        super().__init__(context, components.device)
-        self._vae = Autoencoder(components, context.plan.allowance("vae"))
-        self.warm_up(lambda: self._vae.decode(torch.zeros(self._vae.channels, 64, 64)))
-
-    def work(self, port: Port, opening: VaeRequest) -> None:
-        pictures = [self._vae.decode(latents) for latents in to_tensor(opening.samples) if not port.closed]
-        send_images(port, pictures)
+        vae = Autoencoder(Components.open(context), context.plan.allowance("vae"))
+        super().__init__(context, vae.decode, torch.zeros(vae.channels, 64, 64))

@@ -22,6 +22,7 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "guidance_scale": (0, 1),
     "guidance_scale_2": (0, 1),
     "true_cfg_scale": (0, 1),
+    "image_guidance_scale": (0, 1),
     "negative_prompt": ("", " "),
     "n": (1,),
     "min_tokens": (0,),
@@ -61,7 +62,13 @@ def filled(given: DiffusionParameters, size: tuple[int, int], steps: int, **usua
     return replace(given, **{key: value for key, value in usual.items() if getattr(given, key) is None})
 
 
-def check_limits(parameters: DiffusionParameters, settings: Settings, multiple: int = 1, shortest: int = 1) -> None:
+def check_limits(
+    parameters: DiffusionParameters,
+    settings: Settings,
+    multiple: int = 1,
+    shortest: int = 1,
+    longest: int = LONGEST_SIDE,
+) -> None:
     """For parameters whose gaps are filled."""
     width = parameters.width or 0
     height = parameters.height or 0
@@ -70,9 +77,9 @@ def check_limits(parameters: DiffusionParameters, settings: Settings, multiple: 
         raise refuse("width", f"{width}x{height} is {width * height} pixels, and {limit}: ask for a smaller size")
     least = max(multiple, shortest)
     for key, side in ("width", width), ("height", height):
-        if side % multiple or not least <= side <= LONGEST_SIDE:
-            near = min(max(round(side / multiple) * multiple, least), LONGEST_SIDE)
-            rule = f"must be a multiple of {multiple} from {least} to {LONGEST_SIDE}"
+        if side % multiple or not least <= side <= longest:
+            near = min(max(round(side / multiple) * multiple, least), longest)
+            rule = f"must be a multiple of {multiple} from {least} to {longest}"
             raise refuse(key, f"{rule}, such as {near}, not {side}")
     for key, setting in ("num_inference_steps", "max_inference_steps"), ("num_frames", "max_video_frames"):
         if (count := getattr(parameters, key) or 0) > getattr(settings, setting):

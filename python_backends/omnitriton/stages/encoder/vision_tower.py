@@ -63,7 +63,16 @@ class VisionTower:
     `cut` is for any thread. The rest runs on the engine thread.
     """
 
-    def __init__(self, model: VisionEncoder, mean: list[float], deviation: list[float], rotary: bool = True) -> None:
+    def __init__(
+        self,
+        model: VisionEncoder,
+        mean: list[float],
+        deviation: list[float],
+        rotary: bool = True,
+        output_positions: Callable[[Tensor], Tensor] | None = None,
+    ) -> None:
+        """`output_positions` gives what is added to each cell's output, from its first patch's place."""
+        self._output_positions = output_positions
         device = model.device
         self.model = model
         self._rotary = rotary
@@ -149,7 +158,7 @@ class VisionTower:
         windows = Segments(self._window_tiles.device, self._window_tile)
         for index, layer in enumerate(model.layers):
             layer(x, windows if self._is_windowed(index) else frames, rope)
-            self._merge(index, x, self._output[: size // self._cell])
+            self._merge(index, x, places, self._output[: size // self._cell])
             yield layer.flops(size, size)
 
     def _encode_large(self, batch: list[_Piece]) -> Iterator[float]:
@@ -173,7 +182,7 @@ class VisionTower:
             q, k, v = layer.project(x, rope).unbind(1)
             for rows, segments in slices[windowed]:
                 layer.finish(x[rows], device.ops.segment_attention(q[rows], k, v, segments))
-                self._merge(index, x[rows], output[rows.start // self._cell : rows.stop // self._cell])
+                self._merge(index, x[rows], places[rows], output[rows.start // self._cell : rows.stop // self._cell])
                 yield layer.flops(rows.stop - rows.start, frame.windows[0] if windowed else len(x))
             del q, k, v
         for at in range(0, len(output), len(self._received)):
@@ -206,10 +215,12 @@ class VisionTower:
         angles = (places[:, :2, None] * self._rates).flatten(1)
         return torch.stack([angles.cos(), angles.sin()], 1)
 
-    def _merge(self, layer: int, x: Tensor, output: Tensor) -> None:
+    def _merge(self, layer: int, x: Tensor, places: Tensor, output: Tensor) -> None:
         for depth, (source, merge) in enumerate(self.model.outputs):
             if source == layer:
                 output[:, depth] = merge(x)
+                if self._output_positions:
+                    output[:, depth] += self._output_positions(places[:: self._cell])
 
     def _receive(self, vectors: Tensor) -> Generator[float, None, Tensor]:
         received = self._received[: len(vectors)].copy_(vectors, non_blocking=True)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from msgspec.structs import replace
 
-from omnitriton.protocol.errors import RequestError
+from omnitriton.protocol.errors import RequestError, serves
 from omnitriton.protocol.messages import (
     Attachment,
     Body,
@@ -100,7 +100,8 @@ class EncoderWorker(Worker):
         return Prompt(await self.tokenize(chat), chat.field, chat.parameters, voice=voice, tools=bool(chat.tools))
 
     async def transcribe(self, job: EncoderJob, request: Transcription) -> None:
-        raise RequestError("model", f"{self._capabilities.model} does not transcribe")
+        capabilities = self._capabilities
+        raise RequestError("model", f"{capabilities.model} does not transcribe{serves(capabilities.fronts)}")
 
     def encode(self) -> bool:
         """A short piece of the device's work. False if there is none."""
@@ -135,7 +136,8 @@ class EncoderWorker(Worker):
                 raise RequestError(file.field, f"{capabilities.model} takes only {' and '.join(capabilities.inputs)}")
         speaks = "audio" in (chat.parameters.modalities or capabilities.outputs)
         if speaks and "audio" not in capabilities.outputs:
-            raise RequestError("sampling_parameters.modalities", f"{capabilities.model} cannot speak")
+            problem = f"{capabilities.model} cannot speak: it gives only {' and '.join(capabilities.outputs)}"
+            raise RequestError("sampling_parameters.modalities", problem)
         if speaks or capabilities.voices:
             self._voices.resolve(chat.voice)  # the talker does this again, for its own use
         return (chat.voice or capabilities.voices[0]) if speaks else None
