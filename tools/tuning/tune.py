@@ -54,6 +54,7 @@ for inputs, stride, rate in ((1536, 8, 4), (768, 5, 32), (384, 4, 160), (192, 3,
     ]
 UNITS = [(192, 640), (96, 1920)]  # a residual unit's channels, and its rows a frame
 LAUNCHES = 24
+MULTIPROCESSORS = 132
 
 
 class Case(NamedTuple):
@@ -76,6 +77,8 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
     is_large = n * k >= 1 << 23
     if m >= 128 or is_large:
         yield Plan("library")
+    if is_large and 2 <= m <= 8:
+        yield from streaming_candidates(n, k, epilogue)
     splits = (1, 2, 4, 8) if epilogue == "add" else (1,)
     for rows, columns, split in itertools.product((16, 32, 64, 128), (16, 32, 64, 128), splits) if m >= 4 else ():
         programs = triton.cdiv(m, rows) * triton.cdiv(n, columns) * split
@@ -93,6 +96,19 @@ def candidates(m: int, n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
             whole_blocks = split == 1 or k % (split * depth) == 0  # or a part's last would reach into the next part
             if whole_blocks and 2 * (rows + columns) * depth * stages <= 220_000:
                 yield Plan("tiled", rows, columns, depth, 4, stages, pdl, split, ahead)
+
+
+def streaming_candidates(n: int, k: int, epilogue: Epilogue) -> Iterator[Plan]:
+    """For a few rows and a large matrix: all programs run at once, and L2 is asked for the start of each row."""
+    splits = (1, 2, 3, 4, 6, 8) if epilogue == "add" else (1,)
+    for columns, split, depth, stages in itertools.product((16, 32, 64, 128), splits, (128, 256, 512), (3, 4, 6)):
+        programs = triton.cdiv(n, columns) * split
+        shared = triton.cdiv(programs, MULTIPROCESSORS) * 2 * (16 + columns) * depth * stages
+        fits = 90 <= programs <= 600 and 90_000 <= shared <= 220_000
+        if fits and k % (split * depth) == 0 and (split == 1 or columns >= 64):
+            for megabytes in (8, 20):
+                ahead = megabytes * 2**20 // (2 * n * split) // 64 * 64
+                yield Plan("tiled", 16, columns, depth, 4, stages, AT_ONCE, split, ahead)
 
 
 def conv_candidates(m: int, n: int, taps: int, c: int) -> Iterator[Plan]:

@@ -9,26 +9,60 @@ import multiprocessing
 import sys
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
-from types import SimpleNamespace
+from typing import NamedTuple
 
 import torch
 
 from omnitriton.kernels import plans
 from omnitriton.kernels.operands import PAGE, Layout
 from omnitriton.layers.decoder import Decoder, DecoderVariant
+from omnitriton.layers.decoder_config import DecoderConfig
 from omnitriton.loading.weights import RandomWeights
 from omnitriton.ops.device import Device
 from omnitriton.protocol.settings import Settings
 from tools.tuning import tune
 
-# Width, inner width, layers to time and pages of history: the code predictor, and Qwen3-TTS 1.7B's talker.
-DECODERS = ((1024, 3072, 10, 1), (2048, 6144, 4, 5))
-ROWS = (1, 2, 4, 8, 16, 32, 64)
-HEADS = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+HEAD = 128
+KV_HEADS = 8
 
 
-def shapes(width: int, inner: int) -> list[tune.Shape]:
-    return [(4096, width, "store"), (width, 2048, "add"), (2 * inner, width, "swiglu"), (width, inner, "add")]
+class DecoderShape(NamedTuple):
+    width: int
+    inner: int
+    heads: int
+    layers: int  # to time
+    pages: int  # of history
+    rows: tuple[int, ...] = (1, 2, 4, 8, 16, 32, 64)
+
+    @property
+    def products(self) -> list[tune.Shape]:
+        return [
+            ((self.heads + 2 * KV_HEADS) * HEAD, self.width, "store"),
+            (self.width, self.heads * HEAD, "add"),
+            (2 * self.inner, self.width, "swiglu"),
+            (self.width, self.inner, "add"),
+        ]
+
+    @property
+    def config(self) -> DecoderConfig:
+        return DecoderConfig(
+            hidden_size=self.width,
+            intermediate_size=self.inner,
+            num_hidden_layers=self.layers,
+            num_attention_heads=self.heads,
+            num_key_value_heads=KV_HEADS,
+            head_dim=HEAD,
+            rms_norm_eps=1e-6,
+            rope_parameters={"rope_theta": 1e6},
+        )
+
+
+DECODERS = (
+    DecoderShape(1024, 3072, heads=16, layers=10, pages=1),  # Qwen's code predictor
+    DecoderShape(2048, 6144, heads=16, layers=4, pages=5),  # Qwen3-TTS 1.7B's talker
+    DecoderShape(2560, 9728, heads=32, layers=4, pages=1, rows=(1, 2)),  # Fish Speech's two decoders
+    DecoderShape(3072, 9216, heads=32, layers=4, pages=1, rows=(1, 2, 8)),  # Voxtral's talker, and its flow
+)
 
 
 def refine(decoder: Decoder, products: list[tune.Shape], rows: int, pages: int) -> None:
@@ -58,17 +92,14 @@ def refine(decoder: Decoder, products: list[tune.Shape], rows: int, pages: int) 
 
 
 def main(target: Path) -> None:
-    every_shape = [shape for width, inner, *_ in DECODERS for shape in shapes(width, inner)]
     with ProcessPoolExecutor(mp_context=multiprocessing.get_context("spawn")) as pool:
-        tune.compile_all(pool, tune.product_cases(every_shape, ROWS))
+        tune.compile_all(pool, [case for each in DECODERS for case in tune.product_cases(each.products, each.rows)])
     weights = RandomWeights(Device.open(Settings()))
     with torch.cuda.stream(torch.cuda.Stream()):
-        for width, inner, layers, pages in DECODERS:
-            sizes = {"hidden_size": width, "intermediate_size": inner, "num_hidden_layers": layers}
-            rest = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "rope_parameters": {"rope_theta": 1e6}}
-            decoder = Decoder(weights, SimpleNamespace(**sizes, **HEADS, **rest), DecoderVariant())
-            for rows in ROWS:
-                refine(decoder, shapes(width, inner), rows, pages)
+        for shape in DECODERS:
+            decoder = Decoder(weights, shape.config, DecoderVariant())
+            for rows in shape.rows:
+                refine(decoder, shape.products, rows, shape.pages)
     tune.save(plans.tuned(), target)
 
 

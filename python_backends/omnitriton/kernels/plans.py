@@ -1,7 +1,4 @@
-"""How to run a matrix product or a convolution: as the tuner found best on an H100, or else by rules of thumb.
-
-The products of VoxCPM2, Fish Speech and Voxtral were tuned on an H200.
-"""
+"""How to run a matrix product or a convolution: as the tuner found best on an H100, or else by rules of thumb."""
 
 import json
 from functools import cache
