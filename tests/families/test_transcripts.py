@@ -277,6 +277,7 @@ def test_whispers_own_check_drops_noise_that_the_filter_was_told_to_keep(chain, 
     assert hear(chain, NOISE[: 2 * RATE] / 20, "en", vad_filter=False, timestamps="segment").text != ""
 
 
+@pytest.mark.slow
 def test_a_loop_is_tried_again_and_real_repetition_is_believed(chain, question):
     stutter = np.tile(meetings.spoken("no"), 10)
     assert len(hear(chain, stutter, "en", max_tokens=80).text) > 30 * len(stutter) / RATE

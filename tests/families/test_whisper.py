@@ -104,6 +104,7 @@ def test_several_steps_at_a_time_equal_one_at_a_time(chat_model, chain, spoken, 
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="make bench checks this on a GPU")
+@pytest.mark.slow
 def test_the_fused_path_with_its_padding_gives_the_same_tokens(chat_model, tmp_path, monkeypatch):
     sizes = {"d_model": 32, "encoder_ffn_dim": 32, "decoder_ffn_dim": 32, "encoder_layers": 1, "decoder_layers": 2}
     sizes |= {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "max_source_positions": 50}

@@ -30,6 +30,7 @@ def omnitriton(*arguments):
     return subprocess.run([OMNITRITON, *map(str, arguments)], capture_output=True, text=True, timeout=400)
 
 
+@pytest.mark.slow
 def test_a_prefixed_build_with_replicas_joins_a_repository_and_spreads_its_streams(tiny, tmp_path):
     (shape := tmp_path / "shape").mkdir()
     shutil.copy(tiny / "config.json", shape)
