@@ -14,6 +14,9 @@ from PIL import Image
 from omnitriton.bench.photos import photo
 from omnitriton.bench.workload import Workload
 from omnitriton.client import Client
+from omnitriton.families import registry
+from omnitriton.launch import repository
+from omnitriton.loading.memory import shared_bytes
 from tools.bench import images, media_rows
 from tools.bench.serving import RUNS, measure, served
 from tools.bench.small_cards import within
@@ -30,7 +33,10 @@ def report(label: str, timing: images.Timing) -> None:
 
 
 def pictures(folder: Path) -> None:
-    with within(CARD), served(tiny_bagel.describe(folder), gpu_memory=f"{CARD}GiB") as target:
+    limit = f"{CARD}GiB"
+    settings = repository.resolve([str(tiny_bagel.describe(folder))], gpu_memory=limit)
+    shared = shared_bytes(registry.memory_plan(settings, assumed=True).needs().values())
+    with within(CARD, shared), served(folder, gpu_memory=limit) as target:
         for number in range(RUNS):
             report("A picture", images.draw(target.url, number, images.LARGE, {}))
         edit = {"image": photo(images.LARGE, images.LARGE, Random(0))}

@@ -90,16 +90,16 @@ def _name(process: psutil.Process) -> str:
 
 
 @contextmanager
-def within(gibibytes: int) -> Iterator[None]:
-    """From the server's start to its end."""
+def within(gibibytes: int, shared: int = 0) -> Iterator[None]:
+    """From the server's start to its end. The driver counts the bytes of `shared` weights for no process."""
     meter = Meter()
     try:
         yield
     finally:
         meter.stop()
         each = ", ".join(f"{name} {size / GIB:.2f}" for name, size in meter.peaks.items())
-        print(f"At most {meter.peak / GIB:.2f} GiB of {gibibytes}: {each}", flush=True)
-    if not 0 < meter.peak <= gibibytes * GIB:
+        print(f"At most {meter.peak / GIB:.2f} GiB of {gibibytes - shared / GIB:g}: {each}", flush=True)
+    if not 0 < meter.peak <= gibibytes * GIB - shared:
         raise SystemExit("the driver's count is not within the limit")
 
 
