@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support import servers
-from tools.checkpoints import tiny_voices, voice_presets
+from tools.checkpoints import tiny_mimo_audio, tiny_voices, voice_presets
 
 RECORDED = servers.ROOT / "tests/recorded/voices"
 PACKAGES = Path(sys.prefix, "voices")
@@ -40,6 +40,18 @@ def served(kind, tiny_voice, folder):
     return servers.built(
         folder / "models", tiny_voice[kind], data_dir=folder / "data", ref_audio_silence=0, max_num_seqs=8
     )
+
+
+@pytest.fixture(scope="session")
+def tiny_mimo(tmp_path_factory):
+    return tiny_mimo_audio.write(tmp_path_factory.mktemp("tiny mimo"))
+
+
+@pytest.fixture(scope="session")
+def mimo(tiny_mimo, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("mimo")
+    with servers.built(folder / "models", tiny_mimo, data_dir=folder / "data", max_num_seqs=8) as running:
+        yield running
 
 
 def _server_fixture(kind):

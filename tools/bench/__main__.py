@@ -28,6 +28,8 @@ CASES = {
     "glm-image": "images:glm_image",
     "bagel": "bagel:pictures",
     "bagel-checks": "bagel:checks",
+    "mimo-audio": "mimo_audio:speak",
+    "mimo-audio-checks": "mimo_audio:checks",
     "wan": "video:wan",
     "hunyuan-image-layers": "hunyuan_image:layers",
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",

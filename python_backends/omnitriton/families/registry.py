@@ -15,6 +15,7 @@ from omnitriton.families.cosyvoice3 import CosyVoice3
 from omnitriton.families.fish_speech import FishSpeech
 from omnitriton.families.glm_image import GlmImage
 from omnitriton.families.hunyuan_image import HunyuanImage
+from omnitriton.families.mimo_audio import MimoAudio
 from omnitriton.families.ming_tts import MingTTS
 from omnitriton.families.omnivoice import OmniVoice
 from omnitriton.families.pipelines import Pipelines
@@ -48,6 +49,7 @@ FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint
     OmniVoice,
     FishSpeech,
     VoxtralTTS,
+    MimoAudio,
     Cascade,
     SmolVlm,
     Qwen3Omni,

@@ -112,6 +112,7 @@ def _located(chosen: Settings) -> Settings:
         speech_adapter=chosen.speech_adapter and _absolute(chosen.speech_adapter),
         loras=",".join(f"{name}={_absolute(file)}" for name, file in chosen.lora_files.items()),
         transcriber=_absolute(chosen.transcriber),
+        audio_tokenizer=chosen.audio_tokenizer and _absolute(chosen.audio_tokenizer),
         llm_tokenizer=chosen.llm_tokenizer and _absolute(chosen.llm_tokenizer),
         pronunciations=chosen.pronunciations and _absolute(chosen.pronunciations),
         piper_voices=",".join(_absolute(name.strip()) for name in chosen.piper_voices.split(",")),

@@ -21,7 +21,7 @@ Values = dict[str, Any]
 
 PLATFORMS = ("cuda", "cpu", "rocm", "npu", "xpu", "musa")
 # A folder among these is found from the file's own folder.
-PATHS = ("model", "speech_model", "image_model", "transcriber", "adapter", "speech_adapter")
+PATHS = ("model", "speech_model", "image_model", "transcriber", "audio_tokenizer", "adapter", "speech_adapter")
 INTERNAL = ("stages", "replica", "chains", "default_sampling_parameters", "default_draw_parameters")
 DIFFUSION_KEYS = ("vae_use_tiling", "enable_cpu_offload", "dit_quantization", "cache_backend")
 RENAMED = {"quantization": "dit_quantization"}

@@ -15,6 +15,22 @@ LAST_PASSES = 7
 ROWS_A_PASS = 32
 
 
+def one_page_pass(decoder: Decoder, sequences: int, start: int, count: int) -> tuple[Layout, Tensor]:
+    """The layout and the rotation for `count` positions of sequences that each have one page of a cache."""
+    place = decoder.device.place
+    page = torch.arange(sequences, dtype=torch.int32, device=place)
+    indices = torch.arange(start, start + count, dtype=torch.int32, device=place).repeat(sequences)
+    tiles = torch.stack([page * count, torch.full_like(page, count), torch.full_like(page, start), page], 1)
+    layout = Layout(page.repeat_interleave(count) * PAGE + indices, tiles, page, count, True)
+    return layout, decoder.rotary(indices.float()[:, None].expand(-1, 3))
+
+
+def first_sequences(layout: Layout, sequences: int) -> Layout:
+    """Of a `one_page_pass`."""
+    count = layout.tile_tokens
+    return Layout(layout.slots[: sequences * count], layout.tiles[:sequences], layout.pages[:sequences], count, True)
+
+
 class CodePredictor:
     """Owns a small decoder and its KV cache. The talker's engine thread runs it, inside the step's graph.
 
@@ -44,17 +60,10 @@ class CodePredictor:
         self._nucleus_first = nucleus_first
 
     def allocate(self, rows: int) -> None:
-        place = self._device.place
         self._cache = self._decoder.new_cache(rows * PAGE)
         self._seen = self._device.zeros(rows + 1, self.vocabulary, dtype=torch.int8)
-        row = torch.arange(rows, dtype=torch.int32, device=place)
-        self._pages = row
-        self._passes = []  # the first takes two positions: the talker's state and the first code
-        for start, count in [(0, 2), *((start, 1) for start in range(2, self.groups))]:
-            indices = torch.arange(start, start + count, dtype=torch.int32, device=place).repeat(rows)
-            tiles = torch.stack([row * count, torch.full_like(row, count), torch.full_like(row, start), row], 1)
-            rope = self._decoder.rotary(indices.float()[:, None].expand(-1, 3))
-            self._passes.append((count, row.repeat_interleave(count) * PAGE + indices, tiles, rope))
+        spans = [(0, 2), *((start, 1) for start in range(2, self.groups))]  # first the state and the first code
+        self._passes = [one_page_pass(self._decoder, rows, start, count) for start, count in spans]
         self._whole_pass = self._find_whole_pass()
 
     def _find_whole_pass(self) -> WholePass | None:
@@ -81,7 +90,8 @@ class CodePredictor:
         """Of this group, whose position is its number, after the `codes` of the one before."""
         ops = self._device.ops
         rows = len(codes)
-        count, slots, tiles, rope = self._passes[group - 1]
+        layout, rope = self._passes[group - 1]
+        count = layout.tile_tokens
         table = self._tables[group - 1]
         head = self._heads[group - 1]
         if count == 1 and self._whole_pass and rows <= self._whole_pass.rows:
@@ -89,6 +99,5 @@ class CodePredictor:
         x = ops.embed(codes[:, None], table)
         if count == 2:
             x = torch.stack([state, x], 1).flatten(0, 1)
-        layout = Layout(slots[: len(x)], tiles[:rows], self._pages[:rows], count, True)
-        self._decoder(x, rope[: len(x)], self._cache, layout)
+        self._decoder(x, rope[: len(x)], self._cache, first_sequences(layout, rows))
         return ops.linear(x[count - 1 :: count].contiguous(), head, "logits")

@@ -107,6 +107,7 @@ class Settings(Limits, frozen=True, forbid_unknown_fields=True, omit_defaults=Tr
     speech_adapter: str | None = None
     quantization: Literal["none", "fp8", "int8"] = "none"  # of a stage's decoder, as it loads
     gpu_memory: str | None = None  # of each card, for all our processes together
+    audio_tokenizer: str | None = None  # of a model that has one in a checkpoint of its own
 
     def __post_init__(self) -> None:
         if not all(alias and target for alias, target in self.aliases.items()):

@@ -13,7 +13,6 @@ from torch import Tensor
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.families.bagel import Bagel
-from omnitriton.families.bagel.encoder import picture_mark
 from omnitriton.families.bagel.language_model import LanguageModel
 from omnitriton.families.bagel.latents import LatentEmbedder, to_latents, to_tokens
 from omnitriton.families.bagel.pictures import FOR_VAE, read_picture
@@ -35,6 +34,7 @@ from omnitriton.protocol.parameters import DiffusionParameters, Sampling
 from omnitriton.stages.arrays import to_array, to_tensor
 from omnitriton.stages.autoregressive import AutoregressiveJob, AutoregressiveWorker, check_fits
 from omnitriton.stages.diffusion.validation import check_request
+from omnitriton.stages.encoder.placeholders import file_mark
 from omnitriton.stages.encoder.pool import DecodePool
 from omnitriton.stages.encoder.warm_up import run_alone
 from omnitriton.stages.encoder.worker import EncoderJob
@@ -144,8 +144,8 @@ class BagelAr(AutoregressiveWorker):
         sampled = torch.cat([self._marks[:1], rows, self._marks[1:]])[:, None]
         seen = await self._vision.encode(picture)
         return [
-            Picture(picture_mark(key), sampled, True),
-            Picture(picture_mark(key + b" seen"), to_tensor(seen.array), False),
+            Picture(file_mark(key), sampled, True),
+            Picture(file_mark(key + b" seen"), to_tensor(seen.array), False),
         ]
 
     @torch.no_grad()

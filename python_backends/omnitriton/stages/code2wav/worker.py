@@ -66,8 +66,9 @@ class Code2WavWorker(Worker, Generic[J]):
         return self.jobs[-1]
 
 
-def read_codes(frames: Array, codebook: int) -> np.ndarray:
-    codes = np.frombuffer(frames.data, np.int16)
+def read_codes(frames: Array, codebook: int | list[int]) -> np.ndarray:
+    """They are flat, unless each group's codebook has its own size."""
+    codes = np.frombuffer(frames.data, np.int16).reshape(-1, *np.shape(codebook))
     if ((codes < 0) | (codes >= codebook)).any():
         raise RequestError("in", "a code lies outside the codebook")
     return codes

@@ -18,18 +18,31 @@ GREEDY = Sampling(temperature=0)
 UNIT_NOISE = Sampling(temperature=1)
 
 
+class PassageJob(TalkerJob):
+    def _prompt(self, prompt_builder: PromptBuilder) -> TalkerPrompt | None:
+        assert isinstance(prompt_builder, PassagePromptBuilder)
+        if not self._passage.ended:
+            return None
+        self._passage.unread.clear()
+        return prompt_builder.open_passage(self._passage.text)
+
+
 class PassageTalker(TalkerWorker[M]):
     """Owns the talker's engine. The stage's engine thread runs it."""
 
-    def __init__(self, context: StageContext, model: M, prompts: PassagePrompts, defaults: TalkerDefaults) -> None:
-        super().__init__(_open_engine(context, model), model, defaults)
+    job_type = PassageJob
+
+    def __init__(
+        self, context: StageContext, model: M, prompts: PassagePrompts, defaults: TalkerDefaults, longest: int = CONTEXT
+    ) -> None:
+        super().__init__(_open_engine(context, model, longest), model, defaults)
         self._prompts = prompts
         self._pace = Pace(defaults.frame_seconds)
 
     def open(self, port: Port, opening: Open) -> Job:
         if not isinstance(opening, Speech):
             raise self.refusal()
-        job = _PassageJob(self, port, self._prompts.text_source(opening), opening.parameters, "text_input")
+        job = self.job_type(self, port, self._prompts.text_source(opening), opening.parameters, "text_input")
         self._prompts.prepare(port, opening, job.set_prompt_builder)
         return job
 
@@ -71,15 +84,6 @@ class LatentTalker(FlowHeadTalker[LatentModel]):
         return Array("float32", frames.shape, frames.tobytes())
 
 
-class _PassageJob(TalkerJob):
-    def _prompt(self, prompt_builder: PromptBuilder) -> TalkerPrompt | None:
-        assert isinstance(prompt_builder, PassagePromptBuilder)
-        if not self._passage.ended:
-            return None
-        self._passage.unread.clear()
-        return prompt_builder.open_passage(self._passage.text)
-
-
-def _open_engine(context: StageContext, model: Model) -> Engine:
-    positions = max(context.settings.sequences * USUAL_CONTEXT, CONTEXT)
-    return context.open_engine(model, CONTEXT, max_cache_bytes=positions * model.bytes_per_position)
+def _open_engine(context: StageContext, model: Model, longest: int) -> Engine:
+    positions = max(context.settings.sequences * USUAL_CONTEXT, longest)
+    return context.open_engine(model, longest, max_cache_bytes=positions * model.bytes_per_position)
