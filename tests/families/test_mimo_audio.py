@@ -21,6 +21,7 @@ from tests.support.mimo_audio import QUESTION, RATE, REPLY_TOKENS, SEED, SPEECH,
 from tests.support.reference import assert_same_audio
 from tests.support.voices import digest
 from tools.checkpoints import tiny_mimo_audio
+from tools.local_chain import LocalChain
 
 RECORDED = servers.ROOT / "tests/recorded/mimo_audio"
 MAKERS = json.loads((RECORDED / "makers.json").read_text())
@@ -226,5 +227,12 @@ def test_the_audio_tokenizer_can_be_named_and_has_to_fit(tiny_mimo, tmp_path):
         (tmp_path / "other/config.json").write_text(json.dumps(config | change))
         with pytest.raises(SetupError, match=complaint):
             registry.load(settings)
+
+
+def test_it_cannot_be_quantised_but_a_chat_model_that_it_speaks_for_can(tiny_mimo):
+    alone = Settings(str(tiny_mimo), stages='{"thinker": {"quantization": "fp8"}}')
     with pytest.raises(SetupError, match="quantization: MiMo-Audio does not"):
-        registry.load(replace(settings, stages='{"thinker": {"quantization": "fp8"}}'))
+        registry.build_worker("thinker", alone)
+    cascade = replace(alone, model=Settings().model, speech_model=alone.model, max_cache_tokens=512)
+    chain = LocalChain({stage: registry.build_worker(stage, cascade) for stage in ("talker", "code2wav")})
+    assert finish(chain, speech(**spoken_request("chinese")))[0].codes == ARRAYS["chinese codes"].tolist()

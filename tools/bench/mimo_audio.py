@@ -27,7 +27,8 @@ def speak(folder: Path) -> None:
 
 def _answers(folder: Path, **settings: str) -> tuple[list[str], np.ndarray]:
     question = recording(3, 24_000, Random(0))
-    options = {"trim_silence": False, "talker": {"min_tokens": 60, "max_tokens": 60}}
+    # The tiny head gives many tokens one score, and at the edge of top-p the kernel keeps all of a tie.
+    options = {"top_p": 1, "trim_silence": False, "talker": {"min_tokens": 60, "max_tokens": 60}}
     sizes = {"max_num_seqs": "4", "max_num_batched_tokens": "64", "dtype": "float32"}
     with served(folder, load_format="auto", **sizes, **settings) as target, Client(target.url) as client:
         streams = [client.chat(audio=question, seed=seed, **options) for seed in (1, 2)]

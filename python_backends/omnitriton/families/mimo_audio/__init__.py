@@ -5,6 +5,7 @@ from pathlib import Path
 from omnitriton.families.base import Family, stages_in
 from omnitriton.families.mimo_audio.config import Config, TokenizerConfig
 from omnitriton.loading.checkpoint import Checkpoint
+from omnitriton.loading.memory_plan import NeedOn
 from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.messages import Capabilities
 from omnitriton.protocol.settings import Settings
@@ -24,7 +25,6 @@ class MimoAudio(Family):
 
     def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
         super().__init__(settings, checkpoint)
-        _refuse_unsupported(settings)
         self.config = checkpoint.config(Config)
         self.audio_tokenizer = Checkpoint(settings.audio_tokenizer or _usual_tokenizer(checkpoint), checkpoint.dummy)
         self.tokenizer_config = self.audio_tokenizer.config(TokenizerConfig).cut_to(self.config)
@@ -44,15 +44,15 @@ class MimoAudio(Family):
         super().download()
         self.audio_tokenizer.weight_files()
 
+    def need(self, stage: str) -> NeedOn | None:
+        """Only the stages that it fills are checked, since it may speak for a chat model that is quantised."""
+        for key in ("quantization", "tensor_parallel_size") if stage in self.stages else ():
+            if getattr(self.settings.of(stage), key) != getattr(Settings(), key):
+                raise SetupError(f"{key}: MiMo-Audio does not have that; devices can put its stages on several cards")
+        return super().need(stage)
+
 
 def _usual_tokenizer(checkpoint: Checkpoint) -> str:
     """The makers' instructions put its folder beside the model's."""
     beside = checkpoint.folder.absolute().parent / Path(AUDIO_TOKENIZER).name
     return str(beside) if beside.is_dir() else AUDIO_TOKENIZER
-
-
-def _refuse_unsupported(settings: Settings) -> None:
-    for own in map(settings.of, STAGES):
-        for key in ("quantization", "tensor_parallel_size"):
-            if getattr(own, key) != getattr(Settings(), key):
-                raise SetupError(f"{key}: MiMo-Audio does not have that; devices can put its stages on several cards")
