@@ -67,8 +67,9 @@ def chain(tiny_mimo):
 
 def test_written_replies_at_once_are_the_references_and_again_from_the_caches(mimo):
     options = {"max_tokens": REPLY_TOKENS, "temperature": 0, "modalities": ["text"]}
+    chats = {name: messages(turns) for name, turns in WRITTEN.items()}  # once, since a float WAV has the time in it
     for _ in range(2):
-        streams = {name: mimo.client.chat(messages=messages(turns), **options) for name, turns in WRITTEN.items()}
+        streams = {name: mimo.client.chat(messages=chats[name], **options) for name in chats}
         replies = {name: stream.result() for name, stream in streams.items()}
         assert {name: [each.text, each.num_input_tokens] for name, each in replies.items()} == MAKERS["written"]
     stages = mimo.client.status()["stages"]

@@ -102,9 +102,9 @@ def test_a_prompt_steps_and_a_vae_overlap(tiny_drawing, monkeypatch):
 
         return wait_then_run
 
-    stages = LocalStages(tiny_drawing("qwen_image"))
     (decoding, reading, released) = (threading.Event() for _ in "abc")
     monkeypatch.setattr(Autoencoder, "decode", held(Autoencoder.decode, decoding))
+    stages = LocalStages(tiny_drawing("qwen_image"))
     first = stages.start(Case(SMALL))
     turn_until(stages, decoding.is_set)
     second = stages.start(Case(SMALL | {"num_inference_steps": 20}))

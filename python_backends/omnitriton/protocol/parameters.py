@@ -95,7 +95,6 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     buffered: bool = False  # nobody listens as it comes, so each passage is kept until it has ended well
     talker: Sampling = Sampling()
     predictor: Sampling = Sampling()
-    image_parameters: dict[str, Any] | None = None  # `DiffusionParameters`, for a chat whose reply is a picture
     # For a chat's reply, as OpenAI has them:
     response_format: PlainText | JsonObject | JsonSchema | None = None
     tool_choice: Literal["none", "auto", "required"] | NamedTool | None = None
@@ -106,6 +105,7 @@ class Parameters(Sampling, frozen=True, forbid_unknown_fields=True, omit_default
     logprobs: bool | None = None
     top_logprobs: Annotated[int, Meta(ge=0, le=MOST_LOGPROBS)] | None = None
     offered_tools: str | None = None  # no caller's: the front's copy of `tools`, unless the choice is none
+    image_parameters: dict[str, Any] | None = None  # `DiffusionParameters`, for a chat whose reply is a picture
 
     @property
     def wants_image(self) -> bool:

@@ -73,9 +73,8 @@ def parse(text: str, attach: Attach, allowed: Limits) -> list[Turn]:
     messages = parse_json("messages", text, _Messages)
     parts = [part for message in messages if isinstance(message.content, list) for part in message.content]
     images = [_reply_images(message, f"messages[{at}].images") for at, message in enumerate(messages)]
-    limits.check_files(
-        sum(part.type != "text" for part in parts) + sum(map(len, images)), allowed
-    )  # before any is read
+    files = sum(part.type != "text" for part in parts) + sum(map(len, images))
+    limits.check_files(files, allowed)  # before any is read
     return [_turn(message, images[at], f"messages[{at}]", attach) for at, message in enumerate(messages)]
 
 

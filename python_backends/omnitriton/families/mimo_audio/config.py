@@ -10,7 +10,7 @@ from omnitriton.layers.decoder_config import DecoderConfig
 from omnitriton.protocol.errors import SetupError
 
 MELS_A_FRAME = 4  # a frame is one code of each codebook, and a patch is `group_size` frames
-LONGEST_DELAY = 15  # passes of the patch decoder, which fit one page of its cache
+MOST_PASSES = 15  # of the patch decoder, which fit one page of its cache
 
 NoWindow = tuple[Literal[-1], Literal[-1]] | None
 
@@ -43,8 +43,8 @@ class Config(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         if _numbers(self.speech_vocab_size) != [size + 1 for size in self.codebooks]:
             raise ValueError("speech_zeroemb_idx must be the last of each codebook's ids")
-        if len(self.delays) != len(self.codebooks) or self.passes > LONGEST_DELAY:
-            raise ValueError(f"delay_pattern needs a delay for each codebook, and {LONGEST_DELAY} passes at most")
+        if len(self.delays) != len(self.codebooks) or self.passes > MOST_PASSES:
+            raise ValueError(f"delay_pattern needs a delay for each codebook, and {MOST_PASSES} passes at most")
         if self.input_local_dim not in (None, self.local_dim):
             raise ValueError("input_local_dim must equal local_dim")
 
