@@ -21,7 +21,7 @@ MODULE_GROUPS |= dict.fromkeys(
     ("launch.test_serve", "launch.test_launch", "launch.test_released_repository"), "launches"
 )
 SERVING_GROUPS = {
-    *("launches", "bagel", "client.test_offline", "gateway.test_sample_rates"),
+    *("launches", "client.test_offline", "gateway.test_sample_rates"),
     *("families.test_hunyuan_image", "families.test_plugin", "families.test_remote_llm", "gateway.test_faults"),
 }
 NAMING_A_SERVER = ("server", "reference_encoder")  # parameters whose value is a fixture's name
