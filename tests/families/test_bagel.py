@@ -1,7 +1,6 @@
 """BAGEL, against the recordings in recorded/bagel."""
 
 import base64
-import hashlib
 import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -27,6 +26,7 @@ from tests.support import servers
 from tests.support.bagel import CHATS, PICTURES, REPLY_TOKENS, SMALL, TALL, WIDE
 from tests.support.chains import assert_idle
 from tests.support.drawings import Case, LocalStages, gap, pixels, saved
+from tests.support.tensors import digest
 from tools.checkpoints import tiny_bagel
 
 RECORDED = servers.ROOT / "tests/recorded/bagel"
@@ -242,7 +242,7 @@ def test_pictures_get_the_makers_sizes():
 
 def test_the_loader_reads_every_tensor_of_the_published_shape(tmp_path):
     files = tiny_bagel.tensors_read(read_config(Checkpoint(str(tiny_bagel.describe(tmp_path)))))
-    digests = {file: hashlib.sha256(json.dumps(files[file], sort_keys=True).encode()).hexdigest() for file in files}
+    digests = {file: digest(files[file]) for file in files}
     assert digests == {file: each["digest"] for file, each in MAKERS["published"].items()}
 
 

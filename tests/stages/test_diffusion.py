@@ -31,6 +31,10 @@ from tools.checkpoints import diffusion_presets
 
 OWN_AND_GENERAL = pytest.mark.parametrize("name", ["qwen_image", "wan21"])
 QUICK = {"qwen_image": Case(SMALL | GUIDED), "wan21": Case(CLIP)}
+# These have a dit stage of their own, and no diffusers pipeline to compare with.
+UNIFIED = {"bagel": Case(SMALL), "mammoth": Case(SMALL)}
+QUICK |= UNIFIED
+EVERY_KIND = pytest.mark.parametrize("name", QUICK)
 
 
 def turn_until(stages, condition):
@@ -47,7 +51,7 @@ def failure(stages, case):
     return failed
 
 
-@OWN_AND_GENERAL
+@EVERY_KIND
 def test_a_cancelled_job_takes_no_further_step(tiny_drawing, name):
     stages = LocalStages(tiny_drawing(name))
     stream, trace = stages.chain.start(QUICK[name].given(num_inference_steps=50).opening(), "ar")
@@ -58,7 +62,7 @@ def test_a_cancelled_job_takes_no_further_step(tiny_drawing, name):
     assert not [thread for thread in threading.enumerate() if thread.name == "pipeline"]
 
 
-@OWN_AND_GENERAL
+@EVERY_KIND
 def test_a_small_job_passes_a_large_one(tiny_drawing, name):
     stages = LocalStages(tiny_drawing(name))
     large = stages.start(QUICK[name].given(width=256, height=256, num_inference_steps=50))
@@ -69,7 +73,32 @@ def test_a_small_job_passes_a_large_one(tiny_drawing, name):
     turn_until(stages, lambda: len(small.bodies(Progress, FRONT)) == 3)
     assert len(large.bodies(Progress, FRONT)) == steps < 50
     stages.chain.abort("0")
-    assert gap(stages.finish(small), QUICK[name].expected(tiny_drawing(name))) <= 2
+    expected = stages.draw(QUICK[name]) if name in UNIFIED else QUICK[name].expected(tiny_drawing(name))
+    assert gap(stages.finish(small), expected) <= 2
+
+
+@pytest.mark.parametrize("name", UNIFIED)
+def test_running_out_of_memory_or_into_nan_fails_one_request_of_a_batch(tiny_drawing, monkeypatch, name):
+    def cramped(batch):
+        if len(batch) > 1 or batch[0].steps == 4:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        advance(batch)
+        if batch[0].steps == 5:
+            batch[0].tokens *= torch.nan
+
+    stages = LocalStages(tiny_drawing(name))
+    alone = stages.draw(QUICK[name])
+    advance = stages.dit.advance
+    monkeypatch.setattr(stages.dit, "advance", cramped)
+    good, *bad = stages.start_together(*([QUICK[name].given(num_inference_steps=steps)] for steps in (3, 4, 5)))
+    assert gap(stages.finish(good), alone) <= 1
+    turn_until(stages, lambda: all(trace.ended for trace in bad))
+    for trace, cause in zip(bad, ("out of memory", "NaN or infinity"), strict=True):
+        assert cause in trace.bodies(Failed, FRONT)[0].message
+    for stream in "23":  # as their front would
+        stages.chain.abort(stream)
+    stages.chain.settle()
+    assert_idle(stages.chain)
 
 
 @OWN_AND_GENERAL
@@ -339,7 +368,7 @@ def test_few_decoded_videos_wait_for_the_dit_stage(tiny_drawing):
     assert_idle(stages.chain)
 
 
-@OWN_AND_GENERAL
+@EVERY_KIND
 def test_max_num_seqs_caps_the_requests_that_have_begun(tiny_drawing, name):
     stages = LocalStages(tiny_drawing(name), max_num_seqs=1)
     large = stages.start(QUICK[name].given(num_inference_steps=6))

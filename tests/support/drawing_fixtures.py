@@ -1,6 +1,6 @@
-"""Tiny image and video checkpoints, each written when it is first asked for, and servers on three of them."""
+"""Tiny image and video checkpoints, each written when it is first asked for, and servers on some of them."""
 
-from functools import cache
+from functools import cache, partial
 
 import pytest
 
@@ -8,7 +8,11 @@ from omnitriton.protocol.lazy import lazy
 from tests.support import servers
 
 tiny_diffusers = lazy("tools.checkpoints.tiny_diffusers")  # it imports diffusers, which one lane never needs
-tiny_bagel = lazy("tools.checkpoints.tiny_bagel")
+WRITERS = {
+    "bagel": lazy("tools.checkpoints.tiny_bagel:write"),
+    "mammoth": lazy("tools.checkpoints.tiny_mammoth:write"),
+    "mammoth_dev": partial(lazy("tools.checkpoints.tiny_mammoth:write"), dev=True),
+}
 
 
 @pytest.fixture(scope="session")
@@ -16,7 +20,7 @@ def tiny_drawing(tmp_path_factory):
     @cache
     def written(name):
         folder = tmp_path_factory.mktemp(name)
-        return tiny_bagel.write(folder) if name == "bagel" else tiny_diffusers.write(folder, name)
+        return WRITERS[name](folder) if name in WRITERS else tiny_diffusers.write(folder, name)
 
     return written
 
@@ -24,6 +28,12 @@ def tiny_drawing(tmp_path_factory):
 @pytest.fixture(scope="session")
 def bagel(tiny_drawing, tmp_path_factory):
     with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("bagel")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def mammoth(tiny_drawing, tmp_path_factory):
+    with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("mammoth")) as running:
         yield running
 
 

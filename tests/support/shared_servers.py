@@ -13,7 +13,14 @@ import pytest
 # Each fixture's group. A test that needs two servers runs between them, so such servers are neighbours.
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
-GROUPS |= {"filming": "filming", "bagel": "bagel", "mimo": "bagel", "cosy": "flows", "qwen25": "flows"}
+GROUPS |= {
+    "filming": "filming",
+    "bagel": "bagel",
+    "mammoth": "bagel",
+    "mimo": "bagel",
+    "cosy": "flows",
+    "qwen25": "flows",
+}
 GROUPS |= dict.fromkeys(("voxcpm2", "ming", "omnivoice", "fish", "voxtral"), "flows")
 # Modules whose own servers are as large.
 MODULE_GROUPS = {"distributed.test_dit_ranks": "large"}

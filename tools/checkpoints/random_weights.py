@@ -1,6 +1,11 @@
 """Weights for tiny checkpoints."""
 
+import math
+import zlib
+
+import numpy as np
 import torch
+from torch import Tensor
 
 
 def randomise(model: torch.nn.Module) -> None:
@@ -19,3 +24,14 @@ def randomise(model: torch.nn.Module) -> None:
             mean = 0.0
             deviation = (0.6 if name.startswith(("code2wav.decoder", "decoder.decoder")) else 1.0) * inputs**-0.5
         tensor.data.normal_(mean, deviation, generator=generator)
+
+
+def lasting_tensor(name: str, shape: tuple[int, ...]) -> Tensor:
+    """NumPy's old generator never changes, so recorded outputs stay true."""
+    draw = torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
+    if len(shape) == 1:
+        gain = 2 if "q_norm" in name else 1  # sharp attention, so that a picture's many rows do not average out
+        return gain + draw * 0.2 if name.endswith("weight") else draw * 0.05
+    if name.endswith(("embed_tokens.weight", "pos_embed", "position_embedding.weight")):
+        return draw * 0.5
+    return draw * (0.5 if name.endswith("decoder.conv_out.weight") else 1) / math.sqrt(math.prod(shape[1:]))

@@ -4,13 +4,10 @@ python -m tools.checkpoints.tiny_bagel FOLDER
 """
 
 import json
-import math
 import sys
-import zlib
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
@@ -25,6 +22,7 @@ from omnitriton.families.bagel.vision import Siglip
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.weights import MetaWeights
 from omnitriton.protocol.settings import Settings
+from tools.checkpoints.random_weights import lasting_tensor
 
 SIZES = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads")
 TINY_VAE = {"ch": 32, "ch_mult": [1, 1, 1, 2], "num_res_blocks": 1}
@@ -58,17 +56,6 @@ def tensors_read(config: Config) -> dict[str, dict[str, tuple[int, ...]]]:
     return {WEIGHT_FILE: main.saved_shapes, VAE_FILE: vae.saved_shapes}
 
 
-def _random(name: str, shape: tuple[int, ...]) -> Tensor:
-    """NumPy's old generator never changes, so recorded outputs stay true."""
-    draw = torch.from_numpy(np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape))
-    if len(shape) == 1:
-        gain = 2 if "q_norm" in name else 1  # sharp attention, so that a picture's many rows do not average out
-        return gain + draw * 0.2 if name.endswith("weight") else draw * 0.05
-    if name.endswith(("embed_tokens.weight", "pos_embed", "position_embedding.weight")):
-        return draw * 0.5
-    return draw * (0.5 if name.endswith("decoder.conv_out.weight") else 1) / math.sqrt(math.prod(shape[1:]))
-
-
 def _teach(head: Tensor, template: Template) -> None:
     """Makes it write whole words, and end before long."""
     for token, at in template.tokenizer.get_vocab().items():
@@ -83,7 +70,7 @@ def write(folder: Path) -> Path:
     template = Template(family)
     template.tokenizer.save_pretrained(folder)
     for file, shapes in tensors_read(family.config).items():
-        tensors = {name: _random(name, shape) for name, shape in shapes.items()}
+        tensors = {name: lasting_tensor(name, shape) for name, shape in shapes.items()}
         if file == WEIGHT_FILE:
             _teach(tensors["language_model.lm_head.weight"], template)
         save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, folder / file)

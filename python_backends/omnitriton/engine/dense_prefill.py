@@ -1,4 +1,4 @@
-"""For a model whose pictures' rows all see each other, which the engine's causal steps cannot give them."""
+"""For a model whose prompts the engine's steps cannot compute, as when a picture's rows all see each other."""
 
 import numpy as np
 from torch import Tensor
@@ -11,7 +11,7 @@ from omnitriton.layers.dense import Member, Stretch, run_layers
 
 
 class AdmissionError(Exception):
-    """One generation's pictures could not be computed. The step had launched nothing, and shared none of its pages."""
+    """One generation's prompt could not be computed. The step had launched nothing, and shared none of its pages."""
 
     def __init__(self, generation: Generation, error: Exception) -> None:
         super().__init__(f"{type(error).__name__}: {error}")
@@ -19,18 +19,18 @@ class AdmissionError(Exception):
 
 
 class DensePrefillModel(Model):
-    """As a generation is admitted, its prompt up to the last picture's end goes into the cache by dense passes."""
+    """As a generation is admitted, its prompt's start goes into the cache by dense passes."""
 
     engine: Engine  # set by whoever makes it
 
-    def prefill_pictures(self, generation: Generation) -> None:
+    def prefill(self, generation: Generation) -> None:
         """It goes on from `generation.computed`, and moves that on."""
         raise NotImplementedError
 
     def admit(self, generation: Generation) -> None:
         super().admit(generation)
         try:
-            self.prefill_pictures(generation)
+            self.prefill(generation)
         except Exception as error:
             raise AdmissionError(generation, error) from error
 

@@ -68,6 +68,8 @@ class Runner:
     So is a step in which a generation has `rules`, since its sampling must wait for the step before to be read.
     """
 
+    group = 1  # sequences that are always in a step together
+
     def __init__(self, model: Model, capacity: Capacity, settings: Settings) -> None:
         self._model = model
         self._device = model.device
@@ -109,7 +111,7 @@ class Runner:
         )
         self._sampler_rows = np.zeros_like(self._step_inputs.host["sampler_rows"])  # by slot
         self._sent = device.signal()
-        self._sequence_sizes = buckets(sequences)
+        self._sequence_sizes = [self.group * size for size in buckets(sequences // self.group)]
         self._token_sizes = buckets(tokens, 32)
         self._parts = partial(device.ops.history_parts, model.decoder.heads)
         self._split_sizes = [size for size in self._sequence_sizes if self._parts(size) > 1 and context > LONG_HISTORY]
@@ -126,7 +128,7 @@ class Runner:
             graphs(self._sample, self._sequence_sizes),
         )
         if not self._device.graphs:
-            self._decode(1)
+            self._decode(self.group)
         if self._model.tap is not None:
             for rows in (64, TAP_ROWS):
                 self._model.tap_output(self._device.zeros(rows, self._model.decoder.width))

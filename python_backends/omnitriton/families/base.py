@@ -1,6 +1,6 @@
 """What a family declares: the checkpoints that it serves, what it can do, and the stages that it fills."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
@@ -8,10 +8,11 @@ from omnitriton.loading.adapter import WEIGHTS, Adapter
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory import MemoryNeed
 from omnitriton.loading.memory_plan import MemoryPlan, NeedOn
-from omnitriton.protocol.errors import RequestError, serves
+from omnitriton.protocol.errors import RequestError, SetupError, serves
 from omnitriton.protocol.lazy import lazy
 from omnitriton.protocol.messages import Capabilities, Speech
 from omnitriton.protocol.settings import Settings
+from omnitriton.protocol.topology import SETTING_OF
 from omnitriton.stages.context import StageContext
 from omnitriton.stages.talker.voices import Preset, VoiceResolver
 from omnitriton.stages.worker import Worker
@@ -22,6 +23,14 @@ REFUSALS = {
     "thinker": "writes no text",
     "talker": "cannot speak",
     "code2wav": "cannot speak",
+}
+CHAT_AND_IMAGE_STAGES = ("encoder", "thinker", "ar", "dit", "vae")
+UNSHARED_SETTINGS = {
+    "model": ("quantization", "tensor_parallel_size", "enable_expert_parallel"),
+    "image_model": (
+        *("loras", "vae_use_tiling", "enable_cpu_offload", "dit_quantization", "cache_backend", "enable_kv_hand_over"),
+        *("tensor_parallel_size", "enable_expert_parallel", "cfg_parallel_size", "ulysses_degree"),
+    ),
 }
 
 
@@ -47,6 +56,7 @@ class Family:
     model_types: ClassVar[tuple[str, ...]] = ()
     stages: Mapping[str, StageSpec] = {"talker": StageSpec(lambda context: context.family.talker())}
     split_stages: ClassVar[tuple[str, ...]] = ()  # that --tensor-parallel-size splits, if not only the first
+    numbered_stages: ClassVar[tuple[str, ...]] = ()  # in a deploy file, if they are not those of its longest chain
     presets: Mapping[str, Preset] = {}  # what is known of its voices, for OpenAI's names to find their like
     system_prompt = ""  # for a spoken chat that has none
     takes_adapter: ClassVar[bool] = False
@@ -102,6 +112,29 @@ class Family:
         worker = self.stages[stage].build(context)
         plan.enforce(stage)
         return worker
+
+
+def refuse_settings(settings: Settings, keys: Iterable[str], model: str) -> None:
+    for key in keys:
+        if getattr(settings, key) != getattr(Settings(), key):
+            raise SetupError(f"{key}: {model} does not have that; devices can put its stages on several cards")
+
+
+class ChatAndImageFamily(Family):
+    """One checkpoint chats about pictures and makes them, from weights that its stages share, whole and unquantised."""
+
+    title: ClassVar[str]
+    numbered_stages = ("thinker", "dit")
+
+    def __init__(self, settings: Settings, checkpoint: Checkpoint) -> None:
+        super().__init__(settings, checkpoint)
+        for stage in self.stages:
+            own = settings.of(stage)
+            setting = SETTING_OF[stage]
+            if getattr(own, setting) == checkpoint.name:  # and not another checkpoint, that is served beside it
+                refuse_settings(own, UNSHARED_SETTINGS[setting], self.title)
+        media = ["text", "image"]
+        self.capabilities = Capabilities(self.model_types[0], checkpoint.name, ["chat", "image"], media, media, [])
 
 
 class Refusal(Worker):

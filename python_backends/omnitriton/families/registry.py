@@ -15,6 +15,7 @@ from omnitriton.families.cosyvoice3 import CosyVoice3
 from omnitriton.families.fish_speech import FishSpeech
 from omnitriton.families.glm_image import GlmImage
 from omnitriton.families.hunyuan_image import HunyuanImage
+from omnitriton.families.mammoth import Mammoth
 from omnitriton.families.mimo_audio import MimoAudio
 from omnitriton.families.ming_tts import MingTTS
 from omnitriton.families.omnivoice import OmniVoice
@@ -57,6 +58,7 @@ FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint
     Qwen25Omni,
     Whisper,
     Bagel,
+    Mammoth,
     HunyuanImage,
     QwenImage,
     GlmImage,
@@ -205,7 +207,7 @@ def _recognise(checkpoint: Checkpoint, setting: str) -> type[Family]:
     except SetupError as error:
         cause = str(error)
     known = ", ".join(kind for family in families for kind in family.model_types)
-    diffusion = "for pictures and video, BAGEL, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    diffusion = "for pictures and video, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
     raise SetupError(f"{cause}; the supported ones are {known}; and {diffusion}")
 
 

@@ -77,10 +77,8 @@ def first_chain(chosen: Settings) -> tuple[str, ...]:
     """The first model's longest, as vLLM-Omni counts stages: without the encoder."""
     if not chosen.model:
         return IMAGE_CHAIN.stages
-    capabilities = registry.family_of("thinker", chosen).capabilities
-    if "image" in capabilities.outputs and "audio" not in capabilities.outputs:
-        return "thinker", "dit"
-    return STAGES[1:] if "chat" in capabilities.fronts else SPEECH_CHAIN.stages
+    family = registry.family_of("thinker", chosen)
+    return family.numbered_stages or (STAGES[1:] if "chat" in family.capabilities.fronts else SPEECH_CHAIN.stages)
 
 
 def split_stages(chosen: Settings) -> tuple[str, ...]:

@@ -250,6 +250,13 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     return Layer(qkv, heads, out, (weights.linear(up, norm=norm), scaled("mlp", down)), branch_gains)
 
 
+def other_mlp(weights: Weights, name: str, config: Any) -> tuple[Linear, Linear]:
+    """One that a layer has under `name`, for some tokens to take in place of its own."""
+    norm = weights.take("post_attention_layernorm.weight", config.hidden_size), config.rms_norm_eps
+    up, down = _mlp(weights / name, config.hidden_size, config.intermediate_size)
+    return weights.linear(up, norm=norm), weights.linear(down)
+
+
 def _gain(weights: Weights, width: int, variant: DecoderVariant) -> Tensor:
     saved = weights.take("weight", width)
     return saved + 1 if variant.gains_from_one else saved

@@ -1,7 +1,9 @@
 """A decoder's shape under transformers' names, for checkpoints whose configs transformers cannot read. No torch."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
+
+from msgspec import Struct
 
 # A `rope_type`: LongRoPE with one list of `factors` for every length, and an `attention_factor`.
 STRETCHED = "stretched"
@@ -30,3 +32,36 @@ class ExpertsConfig(DecoderConfig):
     moe_intermediate_size: int
     shared_expert_intermediate_size: int
     norm_topk_prob: bool
+
+
+class SavedDecoder(Struct, frozen=True):
+    """As a config file of transformers 4 has it."""
+
+    vocab_size: int
+    hidden_size: int
+    intermediate_size: int
+    num_hidden_layers: int
+    num_attention_heads: int
+    num_key_value_heads: int
+    head_dim: int | None = None
+    max_position_embeddings: int = 32_768
+    rms_norm_eps: float = 1e-6
+    rope_theta: float = 10_000.0
+    hidden_act: Literal["silu"] = "silu"
+
+    @property
+    def rope_parameters(self) -> dict[str, Any]:
+        return {"rope_theta": self.rope_theta}
+
+    @property
+    def decoder(self) -> DecoderConfig:
+        return DecoderConfig(
+            hidden_size=self.hidden_size,
+            intermediate_size=self.intermediate_size,
+            num_hidden_layers=self.num_hidden_layers,
+            num_attention_heads=self.num_attention_heads,
+            num_key_value_heads=self.num_key_value_heads,
+            head_dim=self.head_dim,
+            rms_norm_eps=self.rms_norm_eps,
+            rope_parameters=self.rope_parameters,
+        )

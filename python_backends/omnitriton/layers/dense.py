@@ -3,7 +3,7 @@
 The engine's attention is causal only. Here a sequence's keys and values are one tensor, with no pages.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -37,9 +37,17 @@ def causal_stretches(rows: int) -> list[Stretch]:
 
 
 def run_layers(
-    decoder: Decoder, x: Tensor, places: np.ndarray, members: list[Member], kept: list[Tensor] | None = None
+    decoder: Decoder,
+    x: Tensor,
+    places: np.ndarray,
+    members: list[Member],
+    kept: list[Tensor] | None = None,
+    finish: Callable[[int, Tensor], object] | None = None,
 ) -> Tensor:
-    """Updates `x`, the members' rows end to end, in place. `kept` gets each layer's new keys and values."""
+    """Updates `x`, the members' rows end to end, in place. `kept` gets each layer's new keys and values.
+
+    `finish` takes the place of `Decoder.finish_layer`. It is given the layer's index and its attention's output.
+    """
     device = decoder.device
     counts = [sum(each.rows for each in member.stretches) for member in members]
     rope = decoder.rotary(torch.from_numpy(places).to(device.place))
@@ -50,7 +58,10 @@ def run_layers(
             _attend(own, torch.cat([member.past[index], new]), member.stretches)
             for member, own, new in zip(members, queries.split(counts), entries.split(counts), strict=True)
         ]
-        decoder.finish_layer(layer, x, torch.cat(mixed), live)
+        if finish:
+            finish(index, torch.cat(mixed))
+        else:
+            decoder.finish_layer(layer, x, torch.cat(mixed), live)
         if kept is not None:
             kept.append(entries)
     return x

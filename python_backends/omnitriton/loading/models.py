@@ -71,3 +71,10 @@ def model_need(build: Callable[[Weights], Any], device: Device, checkpoint: Chec
     per_step_token = model.decoder.bytes_per_step_token
     working = ENGINE + STEP_TOKENS * per_step_token + model.decoder.widened_bytes
     return MemoryNeed(meta_weights.size, model.bytes_per_position, working, per_step_token)
+
+
+def weights_bytes(load: Callable[[Weights, Any], object], config: Any, device: Device) -> int:
+    """Of all that `load` reads."""
+    meta_weights = MetaWeights(device.dtype)
+    load(meta_weights, config)
+    return meta_weights.size

@@ -20,6 +20,25 @@ MEDIA_TOKENS = {  # the processor's name for each, its text in a stand-in, and t
 }
 
 
+class ChatProcessor(NamedTuple):
+    """What the encoder stage reads of a transformers processor, for a checkpoint whose own is in its own code."""
+
+    tokenizer: Any
+    chat_template: str
+    image_processor: Any
+    audio_bos_token: str = ""
+    audio_eos_token: str = ""
+
+
+def read_picture_processor(checkpoint: Checkpoint) -> Any:
+    """Qwen2-VL's, with the checkpoint's limits and colours."""
+    saved = checkpoint.json("preprocessor_config.json", required=not checkpoint.dummy)
+    known = ("size", "min_pixels", "max_pixels", "image_mean", "image_std")
+    return transformers.Qwen2VLImageProcessor(
+        **{"size": dict(PICTURE_PIXELS)} | {key: saved[key] for key in known if saved.get(key)}
+    )
+
+
 class Processors(NamedTuple):
     """How a family reads them, while a stage loads. It holds no state, and a `config` is the whole checkpoint's."""
 

@@ -168,3 +168,4 @@ class DiffusionParameters(Sampling, frozen=True, forbid_unknown_fields=True, omi
     lossless: bool = False
     bot_task: Literal["image", "recaption", "think", "think_recaption"] | None = None  # the text before the image
     image_guidance_scale: Guidance | None = None  # towards the picture that is edited
+    ar_guidance_scale: Guidance | None = None  # of the autoregressive stage's picture tokens

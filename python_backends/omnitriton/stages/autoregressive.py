@@ -1,10 +1,14 @@
 """What thinkers and talkers share: a worker that steps an engine, and jobs that each own one generation."""
 
+from collections.abc import Callable
+from concurrent.futures import Future
+
 from omnitriton.engine.dense_prefill import AdmissionError
 from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.engine.scheduler import IDLE_AFTER
 from omnitriton.protocol.errors import RequestError
+from omnitriton.stages.tasks import resolve, wait
 from omnitriton.stages.worker import Job, Port, Worker
 
 
@@ -63,3 +67,30 @@ class AutoregressiveJob(Job):
             self.engine.remove(self.generation)
             del self._jobs[self.generation]
             self.generation = None
+
+
+async def generate(
+    worker: AutoregressiveWorker, port: Port, generation: Generation, take: Callable[[int], bool]
+) -> bool:
+    """`take` gets each token, and says whether that is the last. False if its length ended it."""
+    job = _Decoding(worker, port, take)
+    job.start(generation)
+    try:
+        return await wait(job.ended)
+    finally:
+        job.release()
+
+
+class _Decoding(AutoregressiveJob):
+    """One generation, which a coroutine waits for."""
+
+    def __init__(self, worker: AutoregressiveWorker, port: Port, take: Callable[[int], bool]) -> None:
+        super().__init__(worker, port)
+        self.ended: Future[bool] = Future()
+        self._take = take
+
+    def take(self, generation: Generation, sample: list[int]) -> None:
+        stopped = self._take(sample[0])
+        if stopped or generation.samples == generation.max_samples:
+            self.release()
+            resolve(self.ended, stopped)

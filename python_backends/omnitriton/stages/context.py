@@ -49,6 +49,7 @@ class StageContext(Generic[F]):
         elastic: bool = False,
         sequences: int | None = None,
         max_cache_bytes: int | None = None,
+        kind: "type[Engine] | None" = None,
     ) -> "Engine":
         """`sequences` run at once, unless the operator sets `max_num_seqs`. For `elastic`, see `step_budget`."""
         settings = replace(self.settings, max_num_seqs=self.settings.max_num_seqs or sequences)
@@ -59,4 +60,4 @@ class StageContext(Generic[F]):
                 f"max_cache_tokens: gpu_memory leaves room for {most}, and not {settings.max_cache_tokens}"
             )
         cache_bytes = min(self.cache_bytes, max_cache_bytes or self.cache_bytes)
-        return _engine.Engine(model, settings, max_positions, cache_bytes, elastic)
+        return (kind or _engine.Engine)(model, settings, max_positions, cache_bytes, elastic)

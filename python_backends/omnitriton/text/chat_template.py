@@ -46,6 +46,10 @@ class ChatTemplate:
         """Tokens of a user's text."""
         return self.markup(self.escape_specials(text))
 
+    def render(self, messages: list[Message], **options: Any) -> list[int]:
+        """Tokens of users' messages, with options that the template itself knows."""
+        return self.markup(self._render(self.escape_specials(messages), **options))
+
     def prompt(self, chat: Chat) -> list[int]:
         """Each attachment is one placeholder token, as the template writes it."""
         if chat.templated:
@@ -82,9 +86,8 @@ class ChatTemplate:
         return self._apply(messages if self._takes_strings else in_parts(messages), **options)
 
     def _apply(self, messages: list[Message], **options: Any) -> str:
-        return self._tokenizer.apply_chat_template(
-            messages, chat_template=self._template, add_generation_prompt=True, tokenize=False, **options
-        )
+        options.setdefault("add_generation_prompt", True)
+        return self._tokenizer.apply_chat_template(messages, chat_template=self._template, tokenize=False, **options)
 
     @cached_property
     def _takes_strings(self) -> bool:

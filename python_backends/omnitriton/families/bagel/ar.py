@@ -1,8 +1,6 @@
 """The ar stage: it reads the prompt and the pictures, may think, and hands each guidance branch's cache to the DiT."""
 
 import hashlib
-from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple
 
@@ -14,7 +12,7 @@ from omnitriton.engine.engine import Engine
 from omnitriton.engine.generation import Generation
 from omnitriton.families.bagel import Bagel
 from omnitriton.families.bagel.language_model import LanguageModel
-from omnitriton.families.bagel.latents import LatentEmbedder, to_latents, to_tokens
+from omnitriton.families.bagel.latents import LatentEmbedder
 from omnitriton.families.bagel.pictures import FOR_VAE, read_picture
 from omnitriton.families.bagel.prompt import (
     THINKING,
@@ -32,7 +30,8 @@ from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Attachment, DiffusionRequest, DitRequest, KvContext, Open, Reason, Text
 from omnitriton.protocol.parameters import DiffusionParameters, Sampling
 from omnitriton.stages.arrays import to_array, to_tensor
-from omnitriton.stages.autoregressive import AutoregressiveJob, AutoregressiveWorker, check_fits
+from omnitriton.stages.autoregressive import AutoregressiveWorker, check_fits, generate
+from omnitriton.stages.diffusion.patches import to_latents, to_tokens
 from omnitriton.stages.diffusion.validation import check_request
 from omnitriton.stages.encoder.placeholders import file_mark
 from omnitriton.stages.encoder.pool import DecodePool
@@ -40,7 +39,7 @@ from omnitriton.stages.encoder.warm_up import run_alone
 from omnitriton.stages.encoder.worker import EncoderJob
 from omnitriton.stages.shared_array import SharedArray
 from omnitriton.stages.side_threads import SideThreads
-from omnitriton.stages.tasks import Budget, resolve, wait
+from omnitriton.stages.tasks import Budget, wait
 from omnitriton.stages.worker import Job, Port
 from omnitriton.text.detokenizer import Detokenizer
 
@@ -172,7 +171,7 @@ class BagelAr(AutoregressiveWorker):
                 send(detokenizer.push(token))
             return token == self._template.end
 
-        stopped = await self._generate(port, generation, take)
+        stopped = await generate(self, port, generation, take)
         send(detokenizer.end()[0])
         return _Thought("".join(pieces), generation.samples, "stop" if stopped else "length")
 
@@ -207,7 +206,7 @@ class BagelAr(AutoregressiveWorker):
         read: list[Tensor] = []
         while not read:
             generation = to_generation(segments, ONE_TOKEN, 0)
-            await self._generate(port, generation, partial(self._read_if_whole, generation, read))
+            await generate(self, port, generation, partial(self._read_if_whole, generation, read))
         return await wait(self._pool.call(SharedArray.of, read[0]))
 
     def _read_if_whole(self, generation: Generation, read: list[Tensor], _: int) -> bool:
@@ -215,15 +214,6 @@ class BagelAr(AutoregressiveWorker):
         if generation.computed:
             read.append(self._model.read_cache(generation))
         return True
-
-    async def _generate(self, port: Port, generation: Generation, take: Callable[[int], bool]) -> bool:
-        """`take` gets each token, and says whether that is the last. False if its length ended it."""
-        job = _Decoding(self, port, take)
-        job.start(generation)
-        try:
-            return await wait(job.ended)
-        finally:
-            job.release()
 
     def _noise(self, given: DiffusionParameters, generator: torch.Generator) -> Tensor:
         config = self._family.config
@@ -237,18 +227,3 @@ class BagelAr(AutoregressiveWorker):
         prompt: list[Segment] = [self._template.text("Hi"), *views, self._template.text("Hi")]
         if count_rows(prompt) < self.engine.context:
             await self._prefill(job.port, prompt)
-
-
-class _Decoding(AutoregressiveJob):
-    """One generation, which a coroutine waits for."""
-
-    def __init__(self, worker: BagelAr, port: Port, take: Callable[[int], bool]) -> None:
-        super().__init__(worker, port)
-        self.ended: Future[bool] = Future()
-        self._take = take
-
-    def take(self, generation: Generation, sample: list[int]) -> None:
-        stopped = self._take(sample[0])
-        if stopped or generation.samples == generation.max_samples:
-            self.release()
-            resolve(self.ended, stopped)

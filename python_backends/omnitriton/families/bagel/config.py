@@ -4,7 +4,7 @@ from typing import Literal
 
 from msgspec import Struct
 
-from omnitriton.layers.decoder_config import DecoderConfig
+from omnitriton.layers.decoder_config import SavedDecoder
 from omnitriton.loading.checkpoint import Checkpoint
 
 CONFIG_FILES = ("llm_config.json", "vit_config.json")
@@ -15,30 +15,8 @@ LATENT_SIDE = 64  # tokens along the side of the table of positions. The publish
 VIT_SIDE = 70  # likewise, for the vision encoder's outputs
 
 
-class LanguageModel(Struct, frozen=True):
-    vocab_size: int
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    max_position_embeddings: int = 32_768
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000.0
+class LanguageModel(SavedDecoder, frozen=True):
     rope_scaling: None = None
-    hidden_act: Literal["silu"] = "silu"
-
-    @property
-    def decoder(self) -> DecoderConfig:
-        return DecoderConfig(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            num_hidden_layers=self.num_hidden_layers,
-            num_attention_heads=self.num_attention_heads,
-            num_key_value_heads=self.num_key_value_heads,
-            rms_norm_eps=self.rms_norm_eps,
-            rope_parameters={"rope_theta": self.rope_theta},
-        )
 
 
 class Vit(Struct, frozen=True):

@@ -10,7 +10,7 @@ from omnitriton.engine.diffusion_scheduler import DenoisingRun
 from omnitriton.families.bagel import Bagel
 from omnitriton.families.bagel.backbone import Context, MixtureOfTransformers
 from omnitriton.families.bagel.config import LATENT_SIDE, Config
-from omnitriton.families.bagel.latents import LatentEmbedder, to_latents, to_tokens
+from omnitriton.families.bagel.latents import LatentEmbedder
 from omnitriton.kernels.operands import Linear
 from omnitriton.layers.decoder import Decoder
 from omnitriton.layers.weights import Weights
@@ -20,6 +20,7 @@ from omnitriton.protocol.parameters import DiffusionParameters
 from omnitriton.stages.arrays import to_array, to_tensor
 from omnitriton.stages.diffusion.denoising import DenoisingWorker
 from omnitriton.stages.diffusion.noise_schedule import shifted_sigmas
+from omnitriton.stages.diffusion.patches import to_latents, to_tokens
 from omnitriton.stages.diffusion.validation import check_limits
 
 GUIDED_ABOVE = 0.4  # the noise level down to which a new picture is guided. An edit is guided throughout

@@ -33,7 +33,7 @@ class LanguageModel(DensePrefillModel):
         super().__init__(decoder, words.table, words.head, bans)
         self._mixture = MixtureOfTransformers(decoder, generation) if generation else None
 
-    def prefill_pictures(self, generation: Generation) -> None:
+    def prefill(self, generation: Generation) -> None:
         for picture in generation.injections:
             if generation.computed < picture.start:
                 ids = torch.tensor(generation.rows[generation.computed : picture.start], device=self.device.place)

@@ -4,18 +4,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.families.bagel.config import LATENT_SIDE, PATCH, Config
+from omnitriton.families.bagel.config import LATENT_SIDE, Config
 from omnitriton.layers.timesteps import time_embedder
 from omnitriton.layers.weights import Weights
-
-
-def to_tokens(latents: Tensor) -> Tensor:
-    """From [channels, rows, columns] to a grid of tokens, in each of which the channels come last."""
-    return latents.unflatten(2, (-1, PATCH)).unflatten(1, (-1, PATCH)).permute(1, 3, 2, 4, 0).flatten(2)
-
-
-def to_latents(tokens: Tensor) -> Tensor:
-    return tokens.unflatten(2, (PATCH, PATCH, -1)).permute(4, 0, 2, 1, 3).flatten(3).flatten(1, 2)
 
 
 class LatentEmbedder:

@@ -21,10 +21,9 @@ from omnitriton.families.bagel.vae import VaeDecoder, VaeEncoder
 from omnitriton.families.bagel.vision import Siglip
 from omnitriton.layers.weights import Weights
 from omnitriton.loading.memory import GIB, MemoryNeed, SharedNeed
-from omnitriton.loading.models import model_need
+from omnitriton.loading.models import model_need, weights_bytes
 from omnitriton.loading.pickled_weights import open_file
 from omnitriton.loading.shared_weights import load_shared, shared_need
-from omnitriton.loading.weights import MetaWeights
 from omnitriton.ops.device import Device
 from omnitriton.stages.context import StageContext
 from omnitriton.stages.diffusion.output import DecodingWorker
@@ -74,7 +73,7 @@ def ar(context: StageContext[Bagel]) -> Worker:
 
 def ar_need(family: Bagel, device: Device) -> MemoryNeed:
     need = _engine_need("ar", family, device, generation_decoder, Siglip, LatentEmbedder)
-    return need._replace(fixed=_vae_bytes(VaeEncoder, family, device))
+    return need._replace(fixed=weights_bytes(VaeEncoder, family.config.vae, device))
 
 
 def dit(context: StageContext[Bagel]) -> Worker:
@@ -100,7 +99,7 @@ def vae(context: StageContext[Bagel]) -> Worker:
 
 
 def vae_need(family: Bagel, device: Device) -> MemoryNeed:
-    return MemoryNeed(_vae_bytes(VaeDecoder, family, device), working=_working("vae", device))
+    return MemoryNeed(weights_bytes(VaeDecoder, family.config.vae, device), working=_working("vae", device))
 
 
 def _weights(context: StageContext[Bagel]) -> Weights:
@@ -128,12 +127,6 @@ def _engine_need(stage: str, family: Bagel, device: Device, *more: Load[object])
 
 def _shared_needs(family: Bagel, device: Device, *loads: Load[object]) -> tuple[SharedNeed, ...]:
     return tuple(shared_need(family.checkpoint, device.dtype, load, family.config) for load in loads)
-
-
-def _vae_bytes(half: type[VaeEncoder | VaeDecoder], family: Bagel, device: Device) -> int:
-    inventory = MetaWeights(device.dtype)
-    half(inventory, family.config.vae)
-    return inventory.size
 
 
 def _working(stage: str, device: Device) -> int:

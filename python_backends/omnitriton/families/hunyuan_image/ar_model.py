@@ -34,7 +34,7 @@ class TextModel(DensePrefillModel):
         super().__init__(decoder, load_table(weights, config), head, bans.to(weights.device.place))
         self._kv_heads = config.num_key_value_heads
 
-    def prefill_pictures(self, generation: Generation) -> None:
+    def prefill(self, generation: Generation) -> None:
         if not isinstance(generation, MultimodalGeneration) or not generation.media:
             return
         media = generation.media

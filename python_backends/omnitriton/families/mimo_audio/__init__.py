@@ -2,11 +2,10 @@
 
 from pathlib import Path
 
-from omnitriton.families.base import Family, stages_in
+from omnitriton.families.base import Family, refuse_settings, stages_in
 from omnitriton.families.mimo_audio.config import Config, TokenizerConfig
 from omnitriton.loading.checkpoint import Checkpoint
 from omnitriton.loading.memory_plan import NeedOn
-from omnitriton.protocol.errors import SetupError
 from omnitriton.protocol.messages import Capabilities
 from omnitriton.protocol.settings import Settings
 from omnitriton.protocol.topology import STAGES
@@ -46,9 +45,8 @@ class MimoAudio(Family):
 
     def need(self, stage: str) -> NeedOn | None:
         """Only the stages that it fills are checked, since it may speak for a chat model that is quantised."""
-        for key in ("quantization", "tensor_parallel_size") if stage in self.stages else ():
-            if getattr(self.settings.of(stage), key) != getattr(Settings(), key):
-                raise SetupError(f"{key}: MiMo-Audio does not have that; devices can put its stages on several cards")
+        if stage in self.stages:
+            refuse_settings(self.settings.of(stage), ("quantization", "tensor_parallel_size"), "MiMo-Audio")
         return super().need(stage)
 
 

@@ -5,36 +5,11 @@ from typing import Literal
 
 from msgspec import Struct
 
-from omnitriton.layers.decoder_config import DecoderConfig, ExpertsConfig
+from omnitriton.layers.decoder_config import DecoderConfig, ExpertsConfig, SavedDecoder
 from omnitriton.loading.checkpoint import Checkpoint
 
 SPEAKER_FILE = "campplus.onnx"
 SPEAKER_WIDTH = 192
-
-
-class Qwen2(Struct, frozen=True, kw_only=True):
-    hidden_size: int
-    intermediate_size: int
-    num_hidden_layers: int
-    num_attention_heads: int
-    num_key_value_heads: int
-    vocab_size: int
-    head_dim: int | None = None
-    rms_norm_eps: float = 1e-6
-    rope_theta: float = 10_000
-
-    @property
-    def decoder(self) -> DecoderConfig:
-        return DecoderConfig(
-            hidden_size=self.hidden_size,
-            intermediate_size=self.intermediate_size,
-            num_hidden_layers=self.num_hidden_layers,
-            num_attention_heads=self.num_attention_heads,
-            num_key_value_heads=self.num_key_value_heads,
-            head_dim=self.head_dim,
-            rms_norm_eps=self.rms_norm_eps,
-            rope_parameters={"rope_theta": self.rope_theta},
-        )
 
 
 class RopeOnThreeAxes(Struct, frozen=True):
@@ -43,7 +18,7 @@ class RopeOnThreeAxes(Struct, frozen=True):
     type: Literal["3D"]
 
 
-class BailingMoe(Qwen2, frozen=True, kw_only=True):
+class BailingMoe(SavedDecoder, frozen=True, kw_only=True):
     num_experts: int
     num_experts_per_tok: int
     num_shared_experts: int
@@ -68,7 +43,7 @@ class BailingMoe(Qwen2, frozen=True, kw_only=True):
         )
 
 
-class Backbone(Qwen2, frozen=True, kw_only=True):
+class Backbone(SavedDecoder, frozen=True, kw_only=True):
     use_sliding_window: Literal[True]
     sliding_window: int
 
@@ -129,7 +104,7 @@ class Dit(Blocks, frozen=True, kw_only=True):
 
 
 class Config(Struct, frozen=True):
-    llm_config: Qwen2
+    llm_config: SavedDecoder
     audio_tokenizer_config: Vae
     ditar_config: Dit
     aggregator_config: Blocks

@@ -7,9 +7,10 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
-from omnitriton.families.ming_tts.config import SPEAKER_WIDTH, BailingMoe, Blocks, Config, Qwen2
+from omnitriton.families.ming_tts.config import SPEAKER_WIDTH, BailingMoe, Blocks, Config
 from omnitriton.kernels.operands import Layout
 from omnitriton.layers.decoder import Decoder, DecoderVariant
+from omnitriton.layers.decoder_config import SavedDecoder
 from omnitriton.layers.timesteps import embed_times
 from omnitriton.layers.uncached import ShortTransformer
 from omnitriton.layers.weights import Weights
@@ -60,7 +61,7 @@ class TalkerModel(LatentModel):
         return self._flow(hidden, history, noise)
 
 
-def _language_model(weights: Weights, config: Qwen2) -> tuple[Decoder, Tensor]:
+def _language_model(weights: Weights, config: SavedDecoder) -> tuple[Decoder, Tensor]:
     """Of a mixture's routers, speech goes through the one for text."""
     variant = DecoderVariant(head_norms=False, qkv_bias=True)
     if isinstance(config, BailingMoe):

@@ -1,15 +1,15 @@
-"""Qwen3-Omni's audio and vision encoders, from the tensor names of the published checkpoint."""
+"""Qwen3-Omni's towers, from the tensor names of the published checkpoint."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.layers.encoder import EncoderLayer, Merger, audio_layers, dense, layer_norm, sinusoids
+from omnitriton.layers.encoder import audio_layers, dense, layer_norm, sinusoids
 from omnitriton.layers.spectrogram import HOP
 from omnitriton.layers.weights import Weights
+from omnitriton.stages.encoder.qwen_vision import DeepstackVision
 from omnitriton.stages.encoder.towers import Towers
 
 STRIDE = 8  # frames for each row, after three convolutions
@@ -67,69 +67,11 @@ class AudioEncoder:
         return product(F.gelu(product(self._norm(x), self._inner)), self._outer)
 
 
-class VisionEncoder:
-    """Owns the vision tower's weights, and no request's state. The encoder stage's engine thread runs it."""
-
-    window: int | None = None
-
-    def __init__(self, weights: Weights, config: Any) -> None:
-        width = config.hidden_size
-        self.device = weights.device
-        self.patch: int = config.patch_size
-        self.merge: int = config.spatial_merge_size
-        self.frames: int = config.temporal_patch_size
-        self.output_width: int = config.out_hidden_size
-        self.layers = [_block(weights / "blocks" / at, config) for at in range(config.depth)]
-        self.full_layers: list[int] = []
-        cell = width * self.merge**2
-        mergers = [(config.depth - 1, weights / "merger", width)]
-        mergers += [
-            (layer, weights / "merger_list" / at, cell) for at, layer in enumerate(config.deepstack_visual_indexes)
-        ]
-        self.outputs: list[tuple[int, Callable[[Tensor], Tensor]]] = [
-            (layer, Merger(own, layer_norm(own / "ln_q", normed, 1e-6), cell, self.output_width))
-            for layer, own, normed in mergers
-        ]
-        kernel = weights.take("patch_embed.proj.weight", width, 3, self.frames, self.patch, self.patch)
-        self._patch_embedding = weights.linear(kernel.flatten(1), weights.take("patch_embed.proj.bias", width))
-        self._table = weights.take("pos_embed.weight", config.num_position_embeddings, width)
-        self._side = int(config.num_position_embeddings**0.5)
-
-    def embed(self, pixels: Tensor, places: Tensor) -> Tensor:
-        """The table of positions is a square that is stretched over the frame."""
-        exact = places[:, :2].float() * (self._side - 1) / (places[:, 2:] - 1).clamp(min=1)
-        below = exact.floor()
-        taps = torch.stack([below, (below + 1).clamp(max=self._side - 1)], 2).long()
-        shares = torch.stack([1 - (exact - below), exact - below], 2)
-        corners = (taps[:, 0, :, None] * self._side + taps[:, 1, None]).flatten(1)
-        weights = (shares[:, 0, :, None] * shares[:, 1, None]).flatten(1)
-        positions = self._table[corners[:, 0]] * weights[:, :1]
-        for corner in range(1, 4):
-            positions.addcmul_(self._table[corners[:, corner]], weights[:, corner, None])
-        return self.device.ops.product(pixels, self._patch_embedding).add_(positions)
-
-
-def _block(weights: Weights, config: Any) -> EncoderLayer:
-    width = config.hidden_size
-    inner = config.intermediate_size
-    return EncoderLayer(
-        weights.device.ops,
-        config.num_heads,
-        layer_norm(weights / "norm1", width, 1e-6),
-        dense(weights / "attn.qkv", 3 * width, width),
-        dense(weights / "attn.proj", width, width),
-        layer_norm(weights / "norm2", width, 1e-6),
-        dense(weights / "mlp.linear_fc1", inner, width),
-        dense(weights / "mlp.linear_fc2", width, inner),
-        config.hidden_act,
-    )
-
-
 class OmniTowers(Towers):
     def __init__(self, weights: Weights, config: Any) -> None:
         self.config = config
         self.audio = AudioEncoder(weights / "thinker.audio_tower", config.audio_config)
-        self.vision = VisionEncoder(weights / "thinker.visual", config.vision_config)
+        self.vision = DeepstackVision(weights / "thinker.visual", config.vision_config)
 
     def order(self, video_times: Tensor, audio_times: Tensor) -> Tensor:
         """In order of time, patches first on a tie."""

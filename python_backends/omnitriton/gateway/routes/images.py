@@ -75,6 +75,7 @@ class ImageOptions(Body):
 class Generation(ImageOptions):
     n: int | None = None
     image_guidance_scale: float | None = None
+    ar_guidance_scale: float | None = None
     bot_task: str | None = None
     response_format: Literal["b64_json"] = "b64_json"
     output_format: Literal["png", "jpeg", "jpg", "webp"] = "png"
@@ -119,7 +120,9 @@ async def edit(request: Request) -> Response:
 
 async def _generate(body: Generation, state: Any, kind: str, **files: Any) -> Response:
     await state.triton.serving("image", body.model)
-    options = files | {"sampling_parameters": body.sampling("n", "image_guidance_scale", "bot_task")}
+    options = files | {
+        "sampling_parameters": body.sampling("n", "image_guidance_scale", "ar_guidance_scale", "bot_task")
+    }
     chunks = state.triton.stream("image", lambda client: client.draw(body.prompt, **options), body.names)
     if body.stream:
         return Streamed(_events(chunks, body, kind), SSE)

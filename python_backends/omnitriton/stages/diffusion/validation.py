@@ -23,6 +23,7 @@ HARMLESS: dict[str, tuple[object, ...]] = {
     "guidance_scale_2": (0, 1),
     "true_cfg_scale": (0, 1),
     "image_guidance_scale": (0, 1),
+    "ar_guidance_scale": (0, 1),
     "negative_prompt": ("", " "),
     "n": (1,),
     "min_tokens": (0,),

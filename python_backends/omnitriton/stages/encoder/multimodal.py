@@ -72,21 +72,25 @@ class MultimodalEncoder(EncoderWorker):
         budget = context.settings.encoder_cache_bytes
         self._towers = towers
         self._system_prompt = context.family.spoken_system_prompt
-        self._audio = AudioTower(towers.audio)
+        self._audio = AudioTower(towers.audio) if towers.audio else None
         self._vision = VisionTower(towers.vision, pictures.image_mean, pictures.image_std)
-        self._turns = Turns([*self._audio.queues, *self._vision.queues])
+        self._turns = Turns([*(self._audio.queues if self._audio else ()), *self._vision.queues])
         self._preprocessor = Preprocessor(towers, self._audio, self._vision, pictures.size, context.settings)
         least = smallest_charge(budget)
         self._cache = ContentCache[Encoding](budget, lambda encoding: max(encoding.vectors.bytes, least))
         self._small = Budget(IN_FLIGHT)
         self._large = Budget(IN_FLIGHT)
-        self._placeholders = {config.audio_token_id, config.image_token_id, config.video_token_id}
-        self._sound_marks = self.format.markup(processor.audio_bos_token + processor.audio_eos_token)
+        media = [kind for kind in self._capabilities.inputs if kind != "text"]
+        self._placeholders = {getattr(config, f"{kind}_token_id") for kind in media}
+        sound_marks = processor.audio_bos_token + processor.audio_eos_token if towers.audio else ""
+        self._sound_marks = self.format.markup(sound_marks)
         self._context = _thinker_context(context, towers)
         self._encoded = 0
         self._warm_up()
 
     async def transcribe(self, job: EncoderJob, request: Transcription) -> None:
+        if not self._audio:
+            return await super().transcribe(job, request)
         if request.parameters.timestamps:
             raise RequestError("sampling_parameters.timestamps", f"{self._capabilities.model} gives none: Whisper does")
         turns = [Turn("user", [request.audio, _transcription_task(request)])]
@@ -170,7 +174,7 @@ class MultimodalEncoder(EncoderWorker):
             self.pool.call(vectors.file.populate)  # while the device works
         if decoded.frames:
             await self._vision.encode(decoded.frames, vectors, decoded.vision_positions)
-        if decoded.sound:
+        if self._audio and decoded.sound:
             await self._audio.encode(decoded.sound, vectors, decoded.audio_positions)
         self._encoded += 1
         mixed = bool(decoded.frames and decoded.sound)
@@ -201,7 +205,8 @@ class MultimodalEncoder(EncoderWorker):
             await self._encode(await wait(self.pool.run(self._preprocessor.plan(file, False, True))))
 
         for file in _samples(large=self._towers.vision.device.is_cuda):
-            run_alone(self, partial(encode, file=file))
+            if file.kind in self._capabilities.inputs:
+                run_alone(self, partial(encode, file=file))
         self._encoded = 0
         self._towers.vision.device.release_unused()
 

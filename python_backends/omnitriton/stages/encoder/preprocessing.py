@@ -53,7 +53,9 @@ class Plan(NamedTuple):
 class Preprocessor:
     """It holds only limits, and the `DecodePool` runs its work. `limits` are a picture's fewest and most pixels."""
 
-    def __init__(self, towers: Towers, audio: AudioTower, vision: VisionTower, limits: Any, settings: Settings) -> None:
+    def __init__(
+        self, towers: Towers, audio: AudioTower | None, vision: VisionTower, limits: Any, settings: Settings
+    ) -> None:
         self._towers = towers
         self._audio = audio
         self._vision = vision
@@ -92,6 +94,7 @@ class Preprocessor:
         return Plan(self._sound_positions(count), 12 * count, partial(self._decode_sound, file, blocks), bool(blocks))
 
     def _sound_positions(self, samples: int) -> int:
+        assert self._towers.audio
         return self._towers.audio.positions(self._towers.audio.frames(max(samples, SHORTEST_SOUND)))
 
     def _decode_sound(self, file: Attachment, blocks: list[np.ndarray] | None) -> Slices[Decoded]:
@@ -101,7 +104,7 @@ class Preprocessor:
         return decoded
 
     def _sound(self, blocks: list[np.ndarray]) -> Decoded | None:
-        if not (count := sum(map(len, blocks))):
+        if not self._audio or not (count := sum(map(len, blocks))):
             return None
         samples = np.concatenate([*blocks, np.zeros(max(0, SHORTEST_SOUND - count), np.float32)])
         audio_positions = np.arange(self._sound_positions(count))
@@ -114,7 +117,7 @@ class Preprocessor:
         yield
         turned = (picture.width > picture.height) != (stored[0] > stored[1])
         pixels = _resized(picture, size[::-1] if turned else size)
-        return self._patches(self._towers.config.image_token_id, [self._vision.cut(pixels[None])], 1.0)
+        return self._patches(self._towers.config.image_token_id, [self._vision.cut(pixels[None])], torch.zeros(1))
 
     def _plan_video(self, file: Attachment, with_sound: bool) -> Slices[Plan]:
         sampling = sample_video(file)
@@ -147,17 +150,15 @@ class Preprocessor:
                 frames.append(self._vision.cut(np.stack(pending)))
                 pending.clear()
             yield
-        video = self._patches(self._towers.config.video_token_id, frames, together / sampling.fps)
+        seconds = torch.arange(len(frames)).float() * (together / sampling.fps)
+        video = self._patches(self._towers.config.video_token_id, frames, self._towers.times(seconds))
         sound = self._sound((yield from _read_sound(file)) or []) if with_sound else None
         return self._interleave(video, sound) if sound else video
 
-    def _patches(self, token: int, frames: list[Frame], seconds: float) -> Decoded:
-        """`seconds` are from one frame to the next."""
+    def _patches(self, token: int, frames: list[Frame], times: Tensor) -> Decoded:
+        """`times` are the frames' rotary ones."""
         rows, columns = (frames[0].places[0, 2:] // self._towers.vision.merge).tolist()
-        times = torch.arange(len(frames)).float() * seconds * self._towers.config.position_id_per_seconds
-        offsets = torch.cartesian_prod(
-            self._towers.times(times), torch.arange(rows).float(), torch.arange(columns).float()
-        )
+        offsets = torch.cartesian_prod(times, torch.arange(rows).float(), torch.arange(columns).float())
         vision_positions = np.arange(len(offsets))
         return Decoded([token] * len(vision_positions), offsets, frames, vision_positions, None, vision_positions[:0])
 

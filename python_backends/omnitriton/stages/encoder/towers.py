@@ -22,14 +22,14 @@ LARGEST_PICTURE = 13_000  # tokens
 class Towers:
     """Its encoders, and how a video's positions are numbered. `config` is the thinker's."""
 
-    audio: AudioEncoder
+    audio: AudioEncoder | None = None
     vision: VisionEncoder
     config: Any
     pairs_markers = False  # see `Media.paired`
 
-    def times(self, exact: Tensor) -> Tensor:
-        """The rotary times of a video's patches."""
-        return exact
+    def times(self, seconds: Tensor) -> Tensor:
+        """The rotary times of a video's frames."""
+        return seconds * self.config.position_id_per_seconds
 
     def order(self, video_times: Tensor, audio_times: Tensor) -> Tensor:
         """From the times of a video's patches and of its sound, their order in the prompt."""

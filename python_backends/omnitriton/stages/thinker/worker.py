@@ -45,16 +45,16 @@ COMPILE_WAIT = 1.0  # seconds between steps while only grammars are under way. E
 def language_model(weights: Weights, config: Any, variant: DecoderVariant, stops: set[int]) -> Model:
     shape = config.vocab_size, config.hidden_size
     decoder = Decoder(weights.in_saved_form() / "model", config, variant)
-    table = weights.take("model.embed_tokens.weight", *shape)
+    table = weights.kept(weights.take("model.embed_tokens.weight", *shape))
     head = table if getattr(config, "tie_word_embeddings", False) else weights.take("lm_head.weight", *shape)
     bans = torch.zeros(config.vocab_size, dtype=torch.int8)
     bans[[token for token in stops if token < config.vocab_size]] = STOP_TOKEN
     return Model(decoder, table, weights.linear(head, norm=decoder.norm), bans.to(weights.device.place))
 
 
-def default_sampling(checkpoint: Checkpoint, max_tokens: int) -> Sampling:
+def default_sampling(checkpoint: Checkpoint, max_tokens: int, file: str = "generation_config.json") -> Sampling:
     """As transformers reads generation_config.json: greedy unless it asks for sampling."""
-    given = {"temperature": 1.0} | checkpoint.json("generation_config.json", required=False)
+    given = {"temperature": 1.0} | checkpoint.json(file, required=False)
     keys = ["repetition_penalty", *(["temperature", "top_k", "top_p"] if given.get("do_sample") else [])]
     defaults: dict[str, Any] = {key: given.get(key) for key in keys}
     return Sampling(max_tokens=max_tokens, **defaults)
