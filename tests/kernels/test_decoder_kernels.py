@@ -10,7 +10,7 @@ import transformers
 from omnitriton.engine.generation import NEVER, STOP_TOKEN, pack_sampling
 from omnitriton.engine.input_buffers import StepInputs
 from omnitriton.kernels import attention, linear, persistent, plans
-from omnitriton.kernels.operands import PAGE, Conv, Experts, Heads, Layout, Linear, SamplerColumn
+from omnitriton.kernels.operands import PAGE, Conv, Experts, GroupedRouting, Heads, Layout, Linear, SamplerColumn
 from omnitriton.kernels.plans import Plan
 from omnitriton.layers.decoder import Decoder, DecoderVariant
 from omnitriton.loading.weights import RandomWeights
@@ -184,6 +184,19 @@ def test_experts(tokens, shared, renormalise, here):
     (ours, our_state), (expected, _) = both("experts", x, layer, slots, x if here == 6 else torch.zeros_like(x))
     close(ours[slots >= 0], expected[slots >= 0])
     assert not our_state[1].counts.any()
+
+
+@pytest.mark.parametrize(("tokens", "here"), [(2, 16), (9, 16), (9, 4)])
+def test_experts_chosen_by_groups_with_a_router_for_each_kind_of_token(tokens, here):
+    width = 40
+    router = Linear(random(3 * 16 + 1, width, scale=0.3), None, 1e-6)
+    matrices = random(here + 1, 24, width, scale=0.2), random(here + 1, width, 12, scale=0.3)
+    grouped = GroupedRouting(random(3, 16, scale=0.5).float() - 2, groups=4, kept_groups=2, scale=2.5)
+    layer = Experts(router, *matrices, 3, 1, True, ints([0] * (here + 1)), (16 - here) // 2, grouped)
+    x = random(tokens, width, scale=2)
+    routers = ints([(token + 1) % 3 for token in range(tokens)])
+    (ours, _), (expected, _) = both("experts", x, layer, ints(range(tokens)), torch.zeros_like(x), routers)
+    close(ours, expected)
 
 
 @pytest.mark.parametrize("vocabulary", [300, 20_000])

@@ -23,13 +23,22 @@ SERVERS = {
     "Qwen25Omni": "qwen25",
     "CosyVoice3": "cosy",
     "VoxCPM": "voxcpm2",
+    "MingFlash": "ming_flash",
     "MingTTS": "ming",
     "OmniVoice": "omnivoice",
     "FishSpeech": "fish",
     "VoxtralTTS": "voxtral",
     "MimoAudio": "mimo",
 }
-BY_PASSAGE = ("voxcpm2", "ming", "omnivoice", "fish", "voxtral", "mimo")  # these read a passage whole first
+BY_PASSAGE = (
+    "voxcpm2",
+    "ming",
+    "ming_flash",
+    "omnivoice",
+    "fish",
+    "voxtral",
+    "mimo",
+)  # these read a passage whole first
 
 
 def among(*names):
@@ -183,7 +192,7 @@ def test_runaway_speech_is_cut_reported_and_counted(server):
     assert client.status()["stages"]["talker"]["runaways"] == before + 2
 
 
-@among("voxcpm2", "ming", "fish", "voxtral", "mimo")
+@among("voxcpm2", "ming", "ming_flash", "fish", "voxtral", "mimo")
 def test_runaway_speech_is_cut_at_the_first_frame_past_its_budget(server):
     before = server.client.status()
     reply = server.client.speak("Hi", talker={"ignore_eos": True}).result()
@@ -200,7 +209,7 @@ def test_no_sample_is_lost_or_repeated_however_the_frames_are_chunked(server):
     assert len(whole.audio) == pytest.approx(64 * 1920, abs=600)  # half of one of Fish Speech's frames
 
 
-@among("cloning", "cosy", "voxcpm2", "ming", "omnivoice", "fish", "mimo")
+@among("cloning", "cosy", "voxcpm2", "ming", "ming_flash", "omnivoice", "fish", "mimo")
 def test_a_hang_up_while_a_clip_is_being_encoded_leaves_nothing(server):
     for pitch in range(100, 110):
         server.client.speak(TEXT, ref_audio=files.wav(files.chirp(20, pitch=pitch)), ref_text="Hm.").cancel()

@@ -18,6 +18,7 @@ GROUPS |= {
     "bagel": "bagel",
     "mammoth": "bagel",
     "mimo": "bagel",
+    "ming_flash": "bagel",
     "cosy": "flows",
     "qwen25": "flows",
 }

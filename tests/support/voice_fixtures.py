@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tests.support import servers
-from tools.checkpoints import tiny_mimo_audio, tiny_voices, voice_presets
+from tools.checkpoints import tiny_mimo_audio, tiny_ming_flash, tiny_voices, voice_presets
 
 RECORDED = servers.ROOT / "tests/recorded/voices"
 PACKAGES = Path(sys.prefix, "voices")
@@ -51,6 +51,19 @@ def tiny_mimo(tmp_path_factory):
 def mimo(tiny_mimo, tmp_path_factory):
     folder = tmp_path_factory.mktemp("mimo")
     with servers.built(folder / "models", tiny_mimo, data_dir=folder / "data", max_num_seqs=8) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def tiny_ming(tmp_path_factory):
+    return tiny_ming_flash.write(tmp_path_factory.mktemp("tiny ming"))
+
+
+@pytest.fixture(scope="session")
+def ming_flash(tiny_ming, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ming")
+    settings = {"data_dir": folder / "data", "ref_audio_silence": 0, "max_num_seqs": 8}
+    with servers.built(folder / "models", tiny_ming, "--tensor-parallel-size", "2", **settings) as running:
         yield running
 
 

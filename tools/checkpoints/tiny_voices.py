@@ -101,7 +101,7 @@ def _as_fish_saves(name: str) -> str:
     return f"{stem}.{PARAMETRIZED.get(leaf, leaf)}" if stem.endswith(".conv") else name
 
 
-def _tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
+def voice_tensor(name: str, shape: tuple[int, ...]) -> torch.Tensor:
     normal = torch.from_numpy(
         np.random.RandomState(zlib.crc32(name.encode())).standard_normal(shape).astype(np.float32)
     )
@@ -135,7 +135,7 @@ def _write_voxcpm_tokenizer(folder: Path) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(own_class))
 
 
-def _write_byte_tokenizer(folder: Path, specials: list[str]) -> None:
+def write_byte_tokenizer(folder: Path, specials: list[str]) -> None:
     """Its special tokens have the ids from 300 on."""
     tokenizer = stand_in_tokenizer(400, {text: 300 + at for at, text in enumerate(specials)})
     tokenizer.add_tokens(specials, special_tokens=True)
@@ -147,7 +147,9 @@ def _write_voxtral_files(folder: Path) -> None:
     voices = params["multimodal"]["audio_tokenizer_args"]["voice"]
     (folder / "voice_embedding").mkdir()
     for name in voices:
-        torch.save(_tensor(f"{name} embedding", (VOICE_LENGTH, params["dim"])), folder / f"voice_embedding/{name}.pt")
+        torch.save(
+            voice_tensor(f"{name} embedding", (VOICE_LENGTH, params["dim"])), folder / f"voice_embedding/{name}.pt"
+        )
     words = [*(bytes([byte]) for byte in range(256)), b"th", b"the", b" the"]
     vocabulary = [
         {"rank": at, "token_bytes": base64.b64encode(word).decode(), "token_str": None} for at, word in enumerate(words)
@@ -165,7 +167,7 @@ def _write_voxtral_files(folder: Path) -> None:
 
 def write(folder: Path, kind: str) -> Path:
     for file, shapes in read_shapes(describe(folder, kind, tiny=True)).items():
-        tensors = {name: _tensor(name, shape) for name, shape in shapes.items()}
+        tensors = {name: voice_tensor(name, shape) for name, shape in shapes.items()}
         if file.endswith(".safetensors"):
             save_file(tensors, folder / file, {"format": "pt"})
         else:
@@ -174,12 +176,12 @@ def write(folder: Path, kind: str) -> Path:
         case "voxcpm" | "voxcpm2":
             _write_voxcpm_tokenizer(folder)
         case "ming" | "ming_moe":
-            _write_byte_tokenizer(folder, f"{MING_TOKENS} {BAILING_TOKENS}".split())
+            write_byte_tokenizer(folder, f"{MING_TOKENS} {BAILING_TOKENS}".split())
             write_clip_encoders(folder, ("campplus.onnx",))
         case "omnivoice":
-            _write_byte_tokenizer(folder, omnivoice_prompt.MARKERS)
+            write_byte_tokenizer(folder, omnivoice_prompt.MARKERS)
         case "fish":
-            _write_byte_tokenizer(folder, ["<|im_start|>", "<|im_end|>", "<|voice|>"])
+            write_byte_tokenizer(folder, ["<|im_start|>", "<|im_end|>", "<|voice|>"])
         case "voxtral":
             _write_voxtral_files(folder)
     return folder

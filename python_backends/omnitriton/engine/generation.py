@@ -42,6 +42,7 @@ class Generation(Sequence):
     wants_states: bool = False  # of a model that has them
     taps: list[range] = field(default_factory=list)  # injected positions whose tapped states it wants
     encoder_slot: int = 0  # for an encoder-decoder: which of the encoder's outputs it attends to
+    routers: np.ndarray | None = None  # [prompt]: which of a mixture's routers each row takes, if not the first
     rules: LogitsRules | None = None  # for an engine that has been told to `allow_rules`
     awaited: bool = False  # another stage needs the device as soon as the first sample is in: see `Engine`
 

@@ -89,4 +89,7 @@ class StepInputs:
         pages = self.device["pages"]
         encoder_slots = self.device["encoder_slots"][:tiles] if "encoder_slots" in self.device else None
         lengths = self.device["lengths"][:tiles] if "lengths" in self.device else None
-        return Layout(slots, self.device["tiles"][:tiles], pages, tile_tokens, False, parts, encoder_slots, lengths)
+        routers = self.device["routers"][:tokens] if "routers" in self.device else None
+        return Layout(
+            slots, self.device["tiles"][:tiles], pages, tile_tokens, False, parts, encoder_slots, lengths, routers
+        )

@@ -26,6 +26,7 @@ class Model:
     tap: int | None = None  # the hidden state after this many layers is kept for every injected position
     steps = 1  # that a `MultiStepEngine` takes at a time
     cross_attends = False  # see `Generation.encoder_slot`
+    has_routers = False  # see `Generation.routers`
     injection_depth = 0  # the most vectors that an `Injection` may have for one position
 
     def __init__(self, decoder: Decoder, table: Tensor, head: Linear, bans: Tensor) -> None:

@@ -89,6 +89,7 @@ class Runner:
             last=(sequences,),
             sampler_rows=(sequences, model.samplers, len(SamplerColumn)),
             **({"encoder_slots": (tiles,)} if model.cross_attends else {}),
+            **({"routers": (tokens,)} if model.has_routers else {}),
         )
         model.allocate(sequences)
         model.allocate_cache(pages * PAGE)
@@ -240,10 +241,22 @@ class Runner:
             owners = [span.sequence for span in spans for _ in range(span.start, span.end, tile_tokens)]
             slots = [cast(Generation, owner).encoder_slot for owner in owners]
             host["encoder_slots"][: len(slots)] = slots
+        if self._model.has_routers:
+            self._describe_routers(spans)
         self._step_inputs.send(runs, np.frombuffer(pages, np.int32), tile_tokens)
         if self._model.takes_vectors:
             self._send_vectors(spans)
         self._sent.queue()
+
+    def _describe_routers(self, spans: list[Span]) -> None:
+        routers = self._step_inputs.host["routers"]
+        routers[:] = 0
+        first = 0
+        for generation, start, end in cast(list[tuple[Generation, int, int]], spans):
+            if generation.routers is not None and start < len(generation.routers):
+                own = generation.routers[start:end]
+                routers[first : first + len(own)] = own
+            first += end - start
 
     def _send_vectors(self, spans: list[Span]) -> None:
         given = [cast(Generation, each).vectors[row[0]] for each, start, end in spans for row in each.rows[start:end]]

@@ -17,6 +17,7 @@ from omnitriton.families.glm_image import GlmImage
 from omnitriton.families.hunyuan_image import HunyuanImage
 from omnitriton.families.mammoth import Mammoth
 from omnitriton.families.mimo_audio import MimoAudio
+from omnitriton.families.ming_flash import MingFlash
 from omnitriton.families.ming_tts import MingTTS
 from omnitriton.families.omnivoice import OmniVoice
 from omnitriton.families.pipelines import Pipelines
@@ -46,6 +47,7 @@ ENTRY_POINTS = "omnitriton.families"
 FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint serves it
     CosyVoice3,
     VoxCPM,
+    MingFlash,
     MingTTS,
     OmniVoice,
     FishSpeech,

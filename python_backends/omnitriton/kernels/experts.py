@@ -16,15 +16,29 @@ FEW_TOKENS = 2
 WIDEST_TOKEN = 1 << 13  # inner values of all a token's experts, beyond which they do not fit a program's registers
 
 
+@triton.jit
+def _within_best_groups(biased, E: tl.constexpr, GROUPS: tl.constexpr, KEPT: tl.constexpr):
+    groups = tl.reshape(biased, (GROUPS, E // GROUPS))
+    best, at = tl.max(groups, 1, return_indices=True)
+    others = tl.where(tl.arange(0, E // GROUPS)[None, :] == at[:, None], -float("inf"), groups)
+    worth = best + tl.max(others, 1)
+    g = tl.arange(0, GROUPS)
+    ahead = (worth[None, :] > worth[:, None]) | ((worth[None, :] == worth[:, None]) & (g[None, :] < g[:, None]))
+    kept = tl.sum(ahead.to(tl.int32), 1) < KEPT
+    return tl.reshape(tl.where(kept[:, None], groups, -float("inf")), (E,))
+
+
 @triton.jit(do_not_specialize=["T"])
 def _route(
     X, LOGITS, SLOTS, CHOSEN, WEIGHTS, SCALES, COUNTS, MEMBERS, T, K: tl.constexpr, BK: tl.constexpr,
     EPS: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, TOP: tl.constexpr, SHARED: tl.constexpr, BP: tl.constexpr,
-    RENORMALISE: tl.constexpr, FIRST: tl.constexpr, HERE: tl.constexpr, PDL: tl.constexpr,
+    RENORMALISE: tl.constexpr, FIRST: tl.constexpr, HERE: tl.constexpr, ROW: tl.constexpr, ROUTERS, BIASES,
+    GROUPS: tl.constexpr, KEPT: tl.constexpr, SCALE: tl.constexpr, PDL: tl.constexpr,
 ):  # fmt: skip
     """Picks one token's experts, and works out its norm's scale. With MEMBERS, it joins those experts' lists.
 
     Of the E routed experts, HERE are on this rank, from FIRST on. The others get a weight of zero.
+    With BIASES, the routing is a `GroupedRouting`.
     """
     begin(PDL)
     token = tl.program_id(0)
@@ -32,22 +46,32 @@ def _route(
     p = tl.arange(0, BP)
     k = tl.arange(0, BK)
     live = tl.load(SLOTS + token) >= 0
-    row = LOGITS + token * (E + (1 if SHARED > 0 else 0))
+    row = LOGITS + token * ROW
+    own = e
+    if ROUTERS is not None:
+        own += tl.load(ROUTERS + token) * E
     wait(PDL)
-    logits = tl.load(row + e, e < E, -float("inf"))
+    logits = tl.load(row + own, e < E, -float("inf"))
     x = tl.load(X + token * K + k, k < K, 0.0).to(tl.float32)
-    odds = tl.where(e < E, tl.exp(logits - tl.max(logits)), -1.0)
-    total = tl.sum(tl.maximum(odds, 0.0))
+    if BIASES is None:
+        odds = tl.where(e < E, tl.exp(logits - tl.max(logits)), -1.0)
+        total = tl.sum(tl.maximum(odds, 0.0))
+    else:
+        scores = tl.sigmoid(logits)
+        odds = _within_best_groups(scores + tl.load(BIASES + own), E, GROUPS, KEPT)
+        total = 1.0
     chosen = E + p - TOP
     weights = tl.zeros((BP,), tl.float32)
     for place in tl.static_range(TOP):
         best, expert = tl.max(odds, 0, return_indices=True)
+        if BIASES is not None:
+            best = tl.sum(tl.where(e == expert, scores, 0.0))
         chosen = tl.where(p == place, tl.minimum(expert, E - 1), chosen)
         weights = tl.where(p == place, best, weights)
-        odds = tl.where(e == expert, -1.0, odds)
-    weights /= tl.sum(weights) if RENORMALISE else total
+        odds = tl.where(e == expert, -float("inf"), odds)
+    weights /= (tl.sum(weights) + 1e-20 if RENORMALISE else total) / SCALE
     if SHARED > 0:
-        weights = tl.where(p < TOP, weights, tl.sigmoid(tl.load(row + E)))
+        weights = tl.where(p < TOP, weights, tl.sigmoid(tl.load(row + ROW - 1)))
     pairs = token * (TOP + SHARED) + p
     real = p < TOP + SHARED
     if HERE < E:
@@ -184,7 +208,7 @@ def plan(rows_per_expert: float, shared_bytes: int, quantised: bool = False) -> 
     return (32, 64, 128, 4, 3) if rows_per_expert <= 24 else (64, 128, 64, 4, 3)
 
 
-def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tensor, routers: Tensor | None) -> Tensor:
     """Adds the experts' output to `into`. `logits` are the router's."""
     tokens = len(x)
     (total, width, inner) = layer.down.shape
@@ -199,10 +223,12 @@ def experts(x: Tensor, logits: Tensor, layer: Experts, slots: Tensor, into: Tens
     hidden = x.new_empty(tokens * each, inner)
     quantised = isinstance(layer.up, QuantisedMatrix)
     gain = layer.up.gain if isinstance(layer.up, QuantisedMatrix) else None
+    by = layer.grouped
+    grouping = (routers, by.biases, by.groups, by.kept_groups, by.scale) if by else (None, None, 1, 1, 1.0)
     launch(
         _route, (tokens,), x, logits, slots, chosen, weights, scales, layer.counts, members, tokens, width,
         block(width), layer.router.eps, routed, block(routed), layer.top_k, layer.shared, span, layer.renormalise,
-        layer.first, total - layer.shared, warps=1,
+        layer.first, total - layer.shared, logits.shape[1], *grouping, warps=1,
     )  # fmt: skip
     if few:
         bn = warps = 8 if quantised else 4

@@ -90,6 +90,7 @@ class Layout:
     parts: int = 1  # when decoding, the programs that each history is divided among
     encoder_slots: Tensor | None = None  # [tiles]: the output of an encoder that each tile's sequence attends to
     lengths: Tensor | None = None  # [tiles]: of each tile's sequence, all of which it sees. Without, only its past
+    routers: Tensor | None = None  # [tokens]: which of a `GroupedRouting`'s each token takes
     memo: dict[str, Any] = field(default_factory=dict)  # what one layer works out for the others
 
 
@@ -119,6 +120,19 @@ class Segments:
 
 
 @dataclass(frozen=True)
+class GroupedRouting:
+    """DeepSeek-V3's. Sigmoids weigh the experts, which are chosen by those and a bias, from the best groups alone.
+
+    There may be several routers, for different kinds of token. Their outputs lie end to end.
+    """
+
+    biases: Tensor  # [routers, experts] float32
+    groups: int  # this and a group's size are powers of two
+    kept_groups: int  # those whose best two experts add up to most
+    scale: float
+
+
+@dataclass(frozen=True)
 class Experts:
     """The last `shared` experts serve every token, weighted by the sigmoid of the router's last output."""
 
@@ -130,11 +144,12 @@ class Experts:
     renormalise: bool
     counts: Tensor  # [experts] int32: the kernels' scratch, all zero between calls
     first: int = 0  # with expert parallelism, the routed experts here are the router's from this one on
+    grouped: GroupedRouting | None = None  # in place of a softmax
 
     @property
     def routed(self) -> int:
         """On all ranks together."""
-        return self.router.weight.shape[0] - bool(self.shared)
+        return self.grouped.biases.shape[1] if self.grouped else self.router.weight.shape[0] - bool(self.shared)
 
 
 class SamplerColumn(IntEnum):

@@ -10,7 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from omnitriton.kernels.operands import Epilogue, Experts, Heads, Layout, Linear, Matrix
+from omnitriton.kernels.operands import Epilogue, Experts, GroupedRouting, Heads, Layout, Linear, Matrix
 from omnitriton.layers.matrices import combined, with_gain
 from omnitriton.layers.rotary import FULL_ATTENTION, Rotary, RotaryByLayer, paired_order
 from omnitriton.layers.sharding import check_split, share
@@ -57,6 +57,7 @@ class DecoderVariant:
     branch_scale: float = 1  # of both branches of every layer
     final_norm: bool = True
     shared_gate: bool = True  # the shared expert has one
+    routers: tuple[str, ...] = ()  # their names, for a `GroupedRouting`
 
 
 @dataclass(frozen=True)
@@ -155,16 +156,18 @@ class Decoder:
         if self._rotary_by_layer:
             rope = rope[1 if layer.heads.window else 0]
         mixed = ops.attention(self._read(x, normed, layer.qkv, "store"), layer.heads, rope, cache[index], layout)
-        return self.finish_layer(layer, x, mixed, layout.slots)
+        return self.finish_layer(layer, x, mixed, layout.slots, layout.routers)
 
-    def finish_layer(self, layer: Layer, x: Tensor, mixed: Tensor, slots: Tensor | None = None) -> Tensor | None:
+    def finish_layer(
+        self, layer: Layer, x: Tensor, mixed: Tensor, slots: Tensor | None = None, routers: Tensor | None = None
+    ) -> Tensor | None:
         """All that follows attention, whose output is `mixed`. A token with a negative slot is padding."""
         ops = self.device.ops
         normed = self._add_product(x, mixed, layer.out, layer.branch_gains[0])
         mlp = layer.mlp
         if isinstance(mlp, Experts):
             assert slots is not None
-            self._add(x, lambda into: ops.experts(x, mlp, slots, into))
+            self._add(x, lambda into: ops.experts(x, mlp, slots, into, routers))
             return None
         inner = self._read(x, normed, mlp[0], self._gate)
         return self._add_product(x, inner, mlp[1], layer.branch_gains[1])
@@ -232,7 +235,7 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     projections = _projections(attention.matrix, sizes, parts, "weight", (width,), saved_as)
     qkv = weights.linear(combined(joined, projections, weights.device.dtype), qkv_bias, (gain("input"), eps))
     gains = _head_gains(attention, config, variant) if variant.head_norms else None
-    if gains is not None and variant.adjacent_pairs:
+    if gains is not None and order is not None:
         gains = gains[:, order]
     window = None if index in variant.full_layers else variant.window
     counts = config.num_attention_heads // split.size, max(1, config.num_key_value_heads // split.size)
@@ -240,7 +243,7 @@ def _layer(weights: Weights, config: Any, variant: DecoderVariant, index: int) -
     out_bias = attention.take("o_proj.bias", width) if biased and not split.rank else None
     out = scaled("self_attn", attention.matrix("o_proj.weight", width, sizes["q"], part=(ALL, parts["q"])), out_bias)
     norm = gain("pre_feedforward" if variant.branch_norms else "post_attention"), eps
-    if variant.shared_expert or _is_sparse(config, index):
+    if _is_sparse(config, index):
         return Layer(qkv, heads, out, _experts(weights / "mlp", config, variant, norm))
     if variant.gate == "gelu":
         widen = (weights / "mlp.up_proj").affine(config.intermediate_size, width, norm=norm)
@@ -303,7 +306,8 @@ def _activations(layer: Layer) -> int:
 def _is_sparse(config: Any, index: int) -> bool:
     if not getattr(config, "num_experts", 0):
         return False
-    return index not in (config.mlp_only_layers or ()) and (index + 1) % config.decoder_sparse_step == 0
+    plain = getattr(config, "mlp_only_layers", None) or ()
+    return index not in plain and (index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
 
 
 def _alternate(gate: Tensor, up: Tensor) -> Tensor:
@@ -322,7 +326,7 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
     count = config.num_experts
     width = config.hidden_size
     inner = config.moe_intermediate_size
-    router = weights.take("gate.weight", count, width)
+    router = torch.cat([weights.take(f"{name}.weight", count, width) for name in variant.routers or ["gate"]])
     split = weights.device.split
     which, rows = (share(count, split), ALL) if split.by_expert else (ALL, share(inner, split))
     dtype = weights.device.dtype
@@ -351,7 +355,14 @@ def _experts(weights: Weights, config: Any, variant: DecoderVariant, norm: tuple
         renormalise=config.norm_topk_prob,
         counts=weights.device.zeros(len(up), dtype=torch.int32),
         first=which.start or 0,
+        grouped=_grouped_routing(weights, config, variant.routers) if variant.routers else None,
     )
+
+
+def _grouped_routing(weights: Weights, config: Any, routers: tuple[str, ...]) -> GroupedRouting:
+    exact = weights.in_plain_ops(torch.float32)
+    biases = torch.stack([exact.take(f"{name}.expert_bias", config.num_experts) for name in routers])
+    return GroupedRouting(biases, config.n_group, config.topk_group, config.routed_scaling_factor)
 
 
 def _shared_pieces(weights: Weights, config: Any, inner: int, gated: bool) -> tuple[Matrix, Matrix]:

@@ -25,13 +25,17 @@ class DecoderConfig:
 
 @dataclass(frozen=True, kw_only=True)
 class ExpertsConfig(DecoderConfig):
-    """For a decoder with routed experts and a shared one in every layer."""
+    """For a decoder with routed experts and a shared one."""
 
     num_experts: int
     num_experts_per_tok: int
     moe_intermediate_size: int
     shared_expert_intermediate_size: int
     norm_topk_prob: bool
+    mlp_only_layers: tuple[int, ...] = ()
+    n_group: int = 1  # these three are for a `GroupedRouting`
+    topk_group: int = 1
+    routed_scaling_factor: float = 1
 
 
 class SavedDecoder(Struct, frozen=True):

@@ -37,6 +37,8 @@ class Rotary:
         for axis, count in list(enumerate(shares))[1:]:
             # Without `blocks`, the axes take turns, until each has had its share.
             axes[slice(sum(shares[:axis]), None) if blocks else slice(axis, len(shares) * count, len(shares))] = axis
+        if "axes" in parameters:  # each rate's, spelt out
+            axes[: rotated // 2] = torch.tensor(parameters["axes"])
         still = 0, (width - rotated) // 2
         self._rates = F.pad(rates, still).repeat(2).to(place)
         self._axes = axes.repeat(2).to(place)

@@ -3,6 +3,7 @@
 import itertools
 import string
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -45,11 +46,11 @@ def stand_in_tokenizer(size: int, fixed: dict[str, int]) -> Any:
     return PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=TEMPLATE)
 
 
-def read_tokenizer(checkpoint: Checkpoint, vocabulary: int, specials: dict[str, int]) -> Any:
+def read_tokenizer(checkpoint: Checkpoint, vocabulary: int, specials: dict[str, int], subfolder: str = "") -> Any:
     """The arguments describe the stand-in for a dummy checkpoint that has no tokenizer."""
-    if checkpoint.dummy and not checkpoint.has(*TOKENIZER_FILES):
+    if checkpoint.dummy and not checkpoint.has(*(str(Path(subfolder, file)) for file in TOKENIZER_FILES)):
         return stand_in_tokenizer(vocabulary, specials)
-    return AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    return AutoTokenizer.from_pretrained(checkpoint.folder / subfolder, trust_remote_code=False)
 
 
 def read_tokenizer_file(

@@ -94,8 +94,8 @@ class FusedOps(PlainOps):
             return super().add(x, layer, into, eps)
         return linear.add_in_parts(x, layer, into, eps, plan)
 
-    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
-        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots, into)
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor, routers: Tensor | None = None) -> Tensor:
+        return experts.experts(x, self.linear(x, layer.router, "logits"), layer, slots, into, routers)
 
     def conv(
         self, x: Tensor, layer: Conv, frames: Tensor, residual: Tensor | None = None, raw: Tensor | None = None

@@ -15,6 +15,7 @@ from omnitriton.kernels.operands import (
     Epilogue,
     Experts,
     Frame,
+    GroupedRouting,
     Heads,
     Layout,
     Linear,
@@ -162,20 +163,25 @@ class PlainOps(FlowOps, JointOps):
         cos, sin = rope[:, :, None].unbind(1)
         heads.copy_(torch.cat([first * cos - second * sin, second * cos + first * sin], -1))
 
-    def route(self, x: Tensor, layer: Experts) -> tuple[Tensor, Tensor]:
+    def route(self, x: Tensor, layer: Experts, routers: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each token's experts and their weights, [tokens, top_k + shared] each."""
         logits = self.linear(x, layer.router, "logits")
         routed = layer.routed
-        weights, chosen = logits[:, :routed].softmax(1).topk(layer.top_k)
+        if layer.grouped:
+            weights, chosen = _route_by_groups(logits, layer.grouped, layer.top_k, routers)
+        else:
+            weights, chosen = logits[:, :routed].softmax(1).topk(layer.top_k)
         if layer.renormalise:
             weights = weights / weights.sum(1, keepdim=True)
+        if layer.grouped:
+            weights = weights * layer.grouped.scale
         shared = torch.arange(routed, routed + layer.shared, device=x.device).expand(len(x), -1)
         return torch.cat([chosen, shared], 1), torch.cat([weights, logits[:, -1:].sigmoid().expand_as(shared)], 1)
 
-    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor) -> Tensor:
+    def experts(self, x: Tensor, layer: Experts, slots: Tensor, into: Tensor, routers: Tensor | None = None) -> Tensor:
         """Adds the output of the experts that are here to `into`, which may be `x`."""
         assert layer.router.eps is not None
-        chosen, weights = self.route(x, layer)
+        chosen, weights = self.route(x, layer, routers)
         normed = self.normalise(x, layer.router.eps)
         total = torch.zeros_like(x, dtype=torch.float32)
         here = [*range(layer.first, layer.first + len(layer.up) - layer.shared)]
@@ -288,6 +294,19 @@ class _Group(NamedTuple):
     tokens: Tensor  # [tiles, count]
     slots: Tensor  # [tiles, history]
     visible: Tensor  # [tiles, 1, count, history]
+
+
+def _route_by_groups(
+    logits: Tensor, grouped: GroupedRouting, top_k: int, routers: Tensor | None
+) -> tuple[Tensor, Tensor]:
+    tokens = torch.arange(len(logits), device=logits.device)
+    own = torch.zeros_like(tokens) if routers is None else routers.long()
+    scores = logits[:, : grouped.biases.numel()].unflatten(1, grouped.biases.shape)[tokens, own].sigmoid()
+    biased = (scores + grouped.biases[own]).unflatten(1, (grouped.groups, -1))
+    best = biased.topk(2).values.sum(2).topk(grouped.kept_groups).indices
+    kept = torch.zeros_like(biased[..., 0], dtype=torch.bool).scatter_(1, best, True)
+    chosen = biased.masked_fill(~kept[..., None], -torch.inf).flatten(1).topk(top_k).indices
+    return scores.gather(1, chosen), chosen
 
 
 def _attention_groups(layout: Layout, window: int | None) -> list[_Group]:

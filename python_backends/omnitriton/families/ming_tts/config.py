@@ -77,6 +77,8 @@ class Blocks(Struct, frozen=True, kw_only=True):
     depth: int
     num_heads: int = 16
     mlp_ratio: float = 4
+    qk_norm: None = None
+    pe_attn_head: None = None
 
     @property
     def decoder(self) -> DecoderConfig:

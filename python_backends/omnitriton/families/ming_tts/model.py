@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from itertools import pairwise
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -23,6 +24,7 @@ BAILING_SPELLINGS = {
     "embed_tokens": "word_embeddings",
     "self_attn.qkv_proj": "attention.query_key_value",
     "self_attn.o_proj": "attention.dense",
+    "self_attn.": "attention.",
     "shared_expert.": "shared_experts.",
 }
 BLOCK_SPELLINGS = {
@@ -37,21 +39,29 @@ BLOCK_SPELLINGS = {
 }
 
 
+class Names(NamedTuple):
+    """Where a checkpoint keeps each part."""
+
+    language_model: str = "model.model"
+    aggregator: str = "linear_proj_audio"
+    flow: str = "flowloss.cfm.model"
+
+
 class TalkerModel(LatentModel):
     """Owns the weights. The talker's engine thread runs it. A speaker's vector is injected."""
 
     injection_depth = 1
 
-    def __init__(self, weights: Weights, config: Config) -> None:
+    def __init__(self, weights: Weights, config: Config, names: Names = Names()) -> None:  # noqa: B008
         width = config.llm_config.hidden_size
         channels = config.audio_tokenizer_config.enc_kwargs.latent_dim
         dit = config.ditar_config
-        decoder, words = _language_model(weights / "model.model", config.llm_config)
+        decoder, words = _language_model(weights / names.language_model, config.llm_config)
         stop_head = (weights / "stop_head").affine(2, width, norm=decoder.norm)
         super().__init__(decoder, words, stop_head, dit.patch_size, channels, dit.history)
         self.speaker_head = weights.take("spk_head.weight", width, SPEAKER_WIDTH), weights.take("spk_head.bias", width)
-        self._aggregator = _Aggregator(weights / "linear_proj_audio", config)
-        self._flow = _Flow(weights / "flowloss.cfm.model", config, decoder)
+        self._aggregator = _Aggregator(weights / names.aggregator, config)
+        self._flow = _Flow(weights / names.flow, config, decoder)
 
     def forward(self, ids: Tensor, layers: Callable[[Tensor], Tensor], rope: Tensor, layout: Layout) -> Tensor:
         words = self.device.ops.embed(ids[:, :1], self.table)

@@ -7,13 +7,18 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from omnitriton.engine.generation import Injection, content_mark
-from omnitriton.families.ming_tts import MingTTS
-from omnitriton.families.ming_tts.config import SPEAKER_WIDTH, MoeConfig
+from omnitriton.families.ming_tts.config import SPEAKER_WIDTH
 from omnitriton.families.ming_tts.instructions import caption
 from omnitriton.families.ming_tts.model import TalkerModel
 from omnitriton.families.ming_tts.reference_audio import Reference
 from omnitriton.protocol.messages import Speech
-from omnitriton.stages.talker.passage_prompts import NO_EXAMPLE, Example, PassagePromptBuilder, PassagePrompts
+from omnitriton.stages.talker.passage_prompts import (
+    NO_EXAMPLE,
+    Example,
+    PassagePromptBuilder,
+    PassagePrompts,
+    SpeechFamily,
+)
 from omnitriton.stages.talker.prompt import NO_TEXT, TalkerPrompt
 from omnitriton.stages.talker.speaker import read_embedding
 from omnitriton.text.chat_template import ChatTemplate
@@ -28,6 +33,7 @@ class Template(NamedTuple):
     speaker_start: str
     speaker_end: str
     reply: tuple[str, ...]
+    caption_end: str = "<|endoftext|>"
 
 
 QWEN = Template(
@@ -40,9 +46,9 @@ BAILING = Template(("<role>HUMAN</role>",), "<spk>", "</spk>\n", ("<role>ASSISTA
 
 
 class Prompts(PassagePrompts[Reference]):
-    def __init__(self, family: MingTTS, model: TalkerModel, tokenizer: ChatTemplate) -> None:
+    def __init__(self, family: SpeechFamily, model: TalkerModel, tokenizer: ChatTemplate, template: Template) -> None:
         super().__init__(family, tokenizer)
-        template = BAILING if isinstance(family.config, MoeConfig) else QWEN
+        self._caption_end = template.caption_end
         self.model = model
         self.before_speaker = self._markup(*template.opening, TASK, "  speaker_1:", template.speaker_start)
         self.before_text = self._markup(template.speaker_end, " Text input:\n")
@@ -54,7 +60,7 @@ class Prompts(PassagePrompts[Reference]):
     ) -> PassagePromptBuilder:
         after_text = list(self._reply)
         if speech.instructions and speech.instructions.strip():
-            after_text += self.tokenizer.plain(caption(speech.instructions)) + self._markup("<|endoftext|>")
+            after_text += self.tokenizer.plain(caption(speech.instructions)) + self._markup(self._caption_end)
         after_text += self._markup("<audio>")
         example = Example(transcript, self.model.samples_of(clip.latents)) if clip and transcript else NO_EXAMPLE
         return _PromptBuilder(self, example, self._speaker(speech, clip), after_text)

@@ -77,8 +77,10 @@ class ReferenceEncoder(SerialClipEncoder[Reference]):
         self._speaker_encoder = speaker_encoder
 
     def encode_one(self, clip: np.ndarray) -> Reference:
+        return Reference(self._speaker_encoder(soxr.resample(clip, self.sample_rate, RATE)), self.latents(clip))
+
+    def latents(self, clip: np.ndarray) -> np.ndarray:
         posterior = self._vae(self.padded(clip).to(self.device.dtype))
-        embedding = self._speaker_encoder(soxr.resample(clip, self.sample_rate, RATE))
         frames = -(-len(clip) // self.hop) * self._patch
         mean, deviation = (each[:frames].cpu().numpy() for each in posterior)
-        return Reference(embedding, mean + deviation * latent_noise(*mean.shape))
+        return mean + deviation * latent_noise(*mean.shape)

@@ -2,9 +2,9 @@
 
 from omnitriton.families.ming_tts import MingTTS
 from omnitriton.families.ming_tts.code2wav import VaeDecoder, VaeWorker
-from omnitriton.families.ming_tts.config import SPEAKER_FILE, SPEAKER_WIDTH
+from omnitriton.families.ming_tts.config import SPEAKER_FILE, SPEAKER_WIDTH, MoeConfig
 from omnitriton.families.ming_tts.model import TalkerModel
-from omnitriton.families.ming_tts.prompt import Prompts
+from omnitriton.families.ming_tts.prompt import BAILING, QWEN, Prompts
 from omnitriton.families.ming_tts.reference_audio import ReferenceEncoder
 from omnitriton.loading.memory import GIB, MemoryNeed
 from omnitriton.loading.models import model_need
@@ -26,7 +26,9 @@ def talker(context: StageContext[MingTTS]) -> Worker:
     weights = context.open_weights()
     model = TalkerModel(weights, config)
     tokenizer = read_tokenizer_file(context.checkpoint, config.llm_config.vocab_size, {})
-    prompts = Prompts(context.family, model, ChatTemplate(tokenizer))
+    prompts = Prompts(
+        context.family, model, ChatTemplate(tokenizer), BAILING if isinstance(config, MoeConfig) else QWEN
+    )
     prompts.clone_with(ReferenceEncoder(weights, CamPlus(context.checkpoint, SPEAKER_FILE, SPEAKER_WIDTH), config))
     return LatentTalker(context, model, prompts, FEWEST_PATCHES)
 

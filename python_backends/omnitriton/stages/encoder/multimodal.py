@@ -23,7 +23,6 @@ from omnitriton.stages.arrays import to_array
 from omnitriton.stages.autoregressive import check_fits
 from omnitriton.stages.cache import ContentCache
 from omnitriton.stages.context import StageContext
-from omnitriton.stages.encoder.audio_tower import AudioTower
 from omnitriton.stages.encoder.batching import Turns
 from omnitriton.stages.encoder.languages import language_codes, language_name
 from omnitriton.stages.encoder.preprocessing import Decoded, Plan, Preprocessor
@@ -61,6 +60,8 @@ class Encoding(NamedTuple):
 class MultimodalEncoder(EncoderWorker):
     """It owns the towers and the cache of encodings, all on the engine thread."""
 
+    preprocessor_type = Preprocessor
+
     def __init__(self, context: StageContext, towers: Towers, processor: Any) -> None:
         super().__init__(
             context.family.capabilities,
@@ -72,18 +73,19 @@ class MultimodalEncoder(EncoderWorker):
         budget = context.settings.encoder_cache_bytes
         self._towers = towers
         self._system_prompt = context.family.spoken_system_prompt
-        self._audio = AudioTower(towers.audio) if towers.audio else None
+        self._audio = towers.audio_tower()
         self._vision = VisionTower(towers.vision, pictures.image_mean, pictures.image_std)
         self._turns = Turns([*(self._audio.queues if self._audio else ()), *self._vision.queues])
-        self._preprocessor = Preprocessor(towers, self._audio, self._vision, pictures.size, context.settings)
+        self._preprocessor = self.preprocessor_type(
+            towers, self._audio, self._vision, pictures.size, context.settings, self.format
+        )
         least = smallest_charge(budget)
         self._cache = ContentCache[Encoding](budget, lambda encoding: max(encoding.vectors.bytes, least))
         self._small = Budget(IN_FLIGHT)
         self._large = Budget(IN_FLIGHT)
         media = [kind for kind in self._capabilities.inputs if kind != "text"]
         self._placeholders = {getattr(config, f"{kind}_token_id") for kind in media}
-        sound_marks = processor.audio_bos_token + processor.audio_eos_token if towers.audio else ""
-        self._sound_marks = self.format.markup(sound_marks)
+        self._sound_marks = self.format.markup(processor.audio_bos_token + processor.audio_eos_token)
         self._context = _thinker_context(context, towers)
         self._encoded = 0
         self._warm_up()

@@ -22,6 +22,8 @@ from omnitriton.stages.encoder.audio_tower import AudioTower, Sound
 from omnitriton.stages.encoder.pool import Slices
 from omnitriton.stages.encoder.towers import Towers
 from omnitriton.stages.encoder.vision_tower import Frame, VisionTower
+from omnitriton.stages.encoder.whole_clip_tower import WholeClipTower
+from omnitriton.text.chat_template import ChatTemplate
 
 LOW_DETAIL = 512 * 512  # pixels, as at OpenAI
 FEWEST_CELLS = 128  # in a video's frame, as transformers' processors have it
@@ -51,12 +53,22 @@ class Plan(NamedTuple):
 
 
 class Preprocessor:
-    """It holds only limits, and the `DecodePool` runs its work. `limits` are a picture's fewest and most pixels."""
+    """It holds only limits, and the `DecodePool` runs its work. `limits` are a picture's fewest and most pixels.
+
+    A family may override `sound`, `picture` and `video`, which lay a file's run out.
+    """
 
     def __init__(
-        self, towers: Towers, audio: AudioTower | None, vision: VisionTower, limits: Any, settings: Settings
+        self,
+        towers: Towers,
+        audio: AudioTower | WholeClipTower | None,
+        vision: VisionTower,
+        limits: Any,
+        settings: Settings,
+        template: ChatTemplate,
     ) -> None:
-        self._towers = towers
+        self.towers = towers
+        self.template = template
         self._audio = audio
         self._vision = vision
         self._side = towers.vision.patch * towers.vision.merge  # of a cell
@@ -94,22 +106,22 @@ class Preprocessor:
         return Plan(self._sound_positions(count), 12 * count, partial(self._decode_sound, file, blocks), bool(blocks))
 
     def _sound_positions(self, samples: int) -> int:
-        assert self._towers.audio
-        return self._towers.audio.positions(self._towers.audio.frames(max(samples, SHORTEST_SOUND)))
+        assert self.towers.audio
+        return self.towers.audio.positions(self.towers.audio.frames(max(samples, SHORTEST_SOUND)))
 
     def _decode_sound(self, file: Attachment, blocks: list[np.ndarray] | None) -> Slices[Decoded]:
-        decoded = self._sound(blocks or (yield from _read_sound(file)) or [])
+        decoded = self.sound(blocks or (yield from _read_sound(file)) or [])
         if not decoded:
             raise RequestError(file.field, "the file holds no sound")
         return decoded
 
-    def _sound(self, blocks: list[np.ndarray]) -> Decoded | None:
+    def sound(self, blocks: list[np.ndarray]) -> Decoded | None:
         if not self._audio or not (count := sum(map(len, blocks))):
             return None
         samples = np.concatenate([*blocks, np.zeros(max(0, SHORTEST_SOUND - count), np.float32)])
         audio_positions = np.arange(self._sound_positions(count))
         offsets = torch.from_numpy(audio_positions.astype(np.float32).repeat(3).reshape(-1, 3))
-        tokens = [self._towers.config.audio_token_id] * len(audio_positions)
+        tokens = [self.towers.config.audio_token_id] * len(audio_positions)
         return Decoded(tokens, offsets, [], audio_positions[:0], self._audio.cut(samples), audio_positions)
 
     def _decode_picture(self, file: Attachment, stored: tuple[int, int], size: tuple[int, int]) -> Slices[Decoded]:
@@ -117,14 +129,17 @@ class Preprocessor:
         yield
         turned = (picture.width > picture.height) != (stored[0] > stored[1])
         pixels = _resized(picture, size[::-1] if turned else size)
-        return self._patches(self._towers.config.image_token_id, [self._vision.cut(pixels[None])], torch.zeros(1))
+        return self.picture(self._vision.cut(pixels[None]))
+
+    def picture(self, frame: Frame) -> Decoded:
+        return self._patches(self.towers.config.image_token_id, [frame], torch.zeros(1))
 
     def _plan_video(self, file: Attachment, with_sound: bool) -> Slices[Plan]:
         sampling = sample_video(file)
         count = len(sampling.picks)
         samples = (yield from _count_samples(file)) if with_sound else 0
         size = self._frame_size(file, sampling.size, count)
-        positions = self._cells(size) * count // self._towers.vision.frames
+        positions = self._cells(size) * count // self.towers.vision.frames
         positions += self._sound_positions(samples) if samples else 0
         memory = (
             3 * (FRAMES_IN_DECODER * sampling.size[0] * sampling.size[1] + count * size[0] * size[1]) + 12 * samples
@@ -138,7 +153,7 @@ class Preprocessor:
         return self._fit(file, size, FEWEST_CELLS * self._side**2, min(budget, most))
 
     def _decode_video(self, file: Attachment, sampling: FrameSampling, with_sound: bool) -> Slices[Decoded]:
-        together = self._towers.vision.frames
+        together = self.towers.vision.frames
         size = None
         pending = []
         frames = []
@@ -150,20 +165,24 @@ class Preprocessor:
                 frames.append(self._vision.cut(np.stack(pending)))
                 pending.clear()
             yield
-        seconds = torch.arange(len(frames)).float() * (together / sampling.fps)
-        video = self._patches(self._towers.config.video_token_id, frames, self._towers.times(seconds))
-        sound = self._sound((yield from _read_sound(file)) or []) if with_sound else None
+        video = self.video(frames, sampling.fps)
+        sound = self.sound((yield from _read_sound(file)) or []) if with_sound else None
         return self._interleave(video, sound) if sound else video
+
+    def video(self, frames: list[Frame], fps: float) -> Decoded:
+        """`fps` is of the frames that were sampled, of which each of these holds a few."""
+        seconds = torch.arange(len(frames)).float() * (self.towers.vision.frames / fps)
+        return self._patches(self.towers.config.video_token_id, frames, self.towers.times(seconds))
 
     def _patches(self, token: int, frames: list[Frame], times: Tensor) -> Decoded:
         """`times` are the frames' rotary ones."""
-        rows, columns = (frames[0].places[0, 2:] // self._towers.vision.merge).tolist()
+        rows, columns = (frames[0].places[0, 2:] // self.towers.vision.merge).tolist()
         offsets = torch.cartesian_prod(times, torch.arange(rows).float(), torch.arange(columns).float())
         vision_positions = np.arange(len(offsets))
         return Decoded([token] * len(vision_positions), offsets, frames, vision_positions, None, vision_positions[:0])
 
     def _interleave(self, video: Decoded, sound: Decoded) -> Decoded:
-        order = self._towers.order(video.offsets[:, 0], sound.offsets[:, 0])
+        order = self.towers.order(video.offsets[:, 0], sound.offsets[:, 0])
         tokens = torch.tensor(video.tokens + sound.tokens)[order].tolist()
         offsets = torch.cat([video.offsets, sound.offsets])[order]
         vision_positions, audio_positions = np.split(order.numpy().argsort(), [len(video.tokens)])

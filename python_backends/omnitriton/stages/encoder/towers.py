@@ -10,8 +10,9 @@ from omnitriton.loading.memory import GIB, MemoryNeed
 from omnitriton.loading.weights import MetaWeights
 from omnitriton.ops.device import Device
 from omnitriton.protocol.settings import Settings
-from omnitriton.stages.encoder.audio_tower import AudioEncoder
+from omnitriton.stages.encoder.audio_tower import AudioEncoder, AudioTower
 from omnitriton.stages.encoder.vision_tower import VisionEncoder
+from omnitriton.stages.encoder.whole_clip_tower import WholeClipEncoder, WholeClipTower
 
 # In 16 bits:
 SCRATCH = GIB * 5 // 8  # of the graphs, and a frame of 4 megapixels beside the largest
@@ -22,10 +23,15 @@ LARGEST_PICTURE = 13_000  # tokens
 class Towers:
     """Its encoders, and how a video's positions are numbered. `config` is the thinker's."""
 
-    audio: AudioEncoder | None = None
+    audio: AudioEncoder | WholeClipEncoder | None = None
     vision: VisionEncoder
     config: Any
     pairs_markers = False  # see `Media.paired`
+
+    def audio_tower(self) -> AudioTower | WholeClipTower | None:
+        if isinstance(self.audio, WholeClipEncoder):
+            return WholeClipTower(self.audio)
+        return AudioTower(self.audio) if self.audio else None
 
     def times(self, seconds: Tensor) -> Tensor:
         """The rotary times of a video's frames."""

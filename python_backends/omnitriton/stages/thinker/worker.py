@@ -42,13 +42,17 @@ from omnitriton.text.grammar import Tool, read_tools
 COMPILE_WAIT = 1.0  # seconds between steps while only grammars are under way. Each wakes the thread when it is done
 
 
-def language_model(weights: Weights, config: Any, variant: DecoderVariant, stops: set[int]) -> Model:
-    shape = config.vocab_size, config.hidden_size
+def language_model(
+    weights: Weights, config: Any, variant: DecoderVariant, stops: set[int], vocabulary: int | None = None
+) -> Model:
+    """`vocabulary` is for a config that has no `vocab_size`."""
+    vocabulary = vocabulary or config.vocab_size
+    shape = vocabulary, config.hidden_size
     decoder = Decoder(weights.in_saved_form() / "model", config, variant)
     table = weights.kept(weights.take("model.embed_tokens.weight", *shape))
     head = table if getattr(config, "tie_word_embeddings", False) else weights.take("lm_head.weight", *shape)
-    bans = torch.zeros(config.vocab_size, dtype=torch.int8)
-    bans[[token for token in stops if token < config.vocab_size]] = STOP_TOKEN
+    bans = torch.zeros(vocabulary, dtype=torch.int8)
+    bans[[token for token in stops if token < vocabulary]] = STOP_TOKEN
     return Model(decoder, table, weights.linear(head, norm=decoder.norm), bans.to(weights.device.place))
 
 
