@@ -27,12 +27,13 @@ from omnitriton.stages.diffusion.denoising import cache_dit
 from omnitriton.stages.diffusion.vae import Autoencoder
 from tests.support.chains import assert_idle, needs_on_a_gpu
 from tests.support.drawings import CASES, CLIP, GUIDED, OTHER, SMALL, Case, LocalStages, gap, photo, stock
+from tests.support.dreamid import FILMS
 from tools.checkpoints import diffusion_presets
 
 OWN_AND_GENERAL = pytest.mark.parametrize("name", ["qwen_image", "wan21"])
 QUICK = {"qwen_image": Case(SMALL | GUIDED), "wan21": Case(CLIP)}
 # These have a dit stage of their own, and no diffusers pipeline to compare with.
-UNIFIED = {"bagel": Case(SMALL), "mammoth": Case(SMALL)}
+UNIFIED = {"bagel": Case(SMALL), "mammoth": Case(SMALL), "dreamid": FILMS["one"][0]}
 QUICK |= UNIFIED
 EVERY_KIND = pytest.mark.parametrize("name", QUICK)
 

@@ -10,6 +10,7 @@ from tests.support import servers
 tiny_diffusers = lazy("tools.checkpoints.tiny_diffusers")  # it imports diffusers, which one lane never needs
 WRITERS = {
     "bagel": lazy("tools.checkpoints.tiny_bagel:write"),
+    "dreamid": lazy("tools.checkpoints.tiny_dreamid:write"),
     "mammoth": lazy("tools.checkpoints.tiny_mammoth:write"),
     "mammoth_dev": partial(lazy("tools.checkpoints.tiny_mammoth:write"), dev=True),
 }
@@ -34,6 +35,12 @@ def bagel(tiny_drawing, tmp_path_factory):
 @pytest.fixture(scope="session")
 def mammoth(tiny_drawing, tmp_path_factory):
     with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("mammoth")) as running:
+        yield running
+
+
+@pytest.fixture(scope="session")
+def dreamid(tiny_drawing, tmp_path_factory):
+    with servers.built(tmp_path_factory.mktemp("models"), tiny_drawing("dreamid")) as running:
         yield running
 
 

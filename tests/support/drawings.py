@@ -18,6 +18,7 @@ from omnitriton.protocol.messages import DitRequest, Files
 from omnitriton.protocol.settings import Settings
 from omnitriton.protocol.topology import FRONT, IMAGE_CHAIN
 from tests.support.chains import inputs
+from tests.support.files import wav
 from tools.local_chain import LocalChain
 
 PROMPT = 'a red fox and the sign "open" in the snow'
@@ -68,6 +69,7 @@ class Case(NamedTuple):
     mask: Image.Image | None = None
     video: tuple = ()
     kind: str | None = None  # diffusers' class for it, if that is not the checkpoint's
+    voices: tuple = ()
 
     @property
     def films(self):
@@ -79,6 +81,7 @@ class Case(NamedTuple):
     def files(self):
 
         found = {"image": [saved(each) for each in self.images], "mask": self.mask and saved(self.mask)}
+        found |= {"audio": [*map(wav, self.voices)]} if self.voices else {}
         return found | ({"video": mp4(np.stack(self.video), 16, lossless=True)} if self.video else {})
 
     def served(self, client, text=PROMPT):
@@ -90,7 +93,9 @@ class Case(NamedTuple):
 
     def opening(self, text=PROMPT):
         request = inputs(self.parameters | ({"lossless": True} if self.films else {}), text_input=text)
-        request._tensors |= {name: each if name == "image" else [each] for name, each in self.files().items() if each}
+        request._tensors |= {
+            name: each if name in ("image", "audio") else [each] for name, each in self.files().items() if each
+        }
         return parsing.diffusion(request, "video" if self.films else "image")
 
     def expected(self, folder, text=PROMPT):

@@ -15,6 +15,7 @@ import pytest
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
 GROUPS |= {
     "filming": "filming",
+    "dreamid": "filming",
     "bagel": "bagel",
     "mammoth": "bagel",
     "mimo": "bagel",

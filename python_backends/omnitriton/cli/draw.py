@@ -3,6 +3,7 @@
 import re
 import secrets
 import time
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -42,6 +43,7 @@ def draw(
     seed: Seed = None,
     url: Url = DEFAULT_URL,
     prefix: Prefix = "",
+    audio: Annotated[list[Path] | None, Option(exists=True, dir_okay=False, help="A voice for each --image.")] = None,
 ) -> None:
     """Draw or edit a picture, or make a video, whichever the server's model does."""
     seed = secrets.randbits(31) if seed is None else seed
@@ -51,13 +53,14 @@ def draw(
     options |= {"guidance_scale_2": guidance_scale_2, "boundary_ratio": boundary_ratio, "flow_shift": flow_shift}
     options |= {"num_frames": frames, "seconds": seconds, "fps": fps}
     with Client(url, prefix=prefix) as client:
-        makes_video = bool(video) or "video" in client.status().get("fronts", ())
+        makes_video = bool(video or audio) or "video" in client.status().get("fronts", ())
         paths = _paths(output, Path("video.mp4" if makes_video else "picture.png"), count)
         started = time.monotonic()
         with Progress(console=Console(stderr=True)) as progress:
             bar = progress.add_task("Drawing", total=1)
             rewritten = ""
-            for chunk in client.film(prompt, video=video, **options) if makes_video else client.draw(prompt, **options):
+            ask = partial(client.film, video=video, audio=audio) if makes_video else client.draw
+            for chunk in ask(prompt, **options):
                 progress.update(bar, completed=chunk.progress)
                 rewritten += chunk.text
     if rewritten:

@@ -12,6 +12,7 @@ from omnitriton.families.bagel import Bagel
 from omnitriton.families.base import Family, Refusal
 from omnitriton.families.cascade import Cascade
 from omnitriton.families.cosyvoice3 import CosyVoice3
+from omnitriton.families.dreamid import DreamID
 from omnitriton.families.fish_speech import FishSpeech
 from omnitriton.families.glm_image import GlmImage
 from omnitriton.families.hunyuan_image import HunyuanImage
@@ -61,6 +62,7 @@ FAMILIES: tuple[type[Family], ...] = (  # the first that recognises a checkpoint
     Whisper,
     Bagel,
     Mammoth,
+    DreamID,
     HunyuanImage,
     QwenImage,
     GlmImage,
@@ -209,7 +211,9 @@ def _recognise(checkpoint: Checkpoint, setting: str) -> type[Family]:
     except SetupError as error:
         cause = str(error)
     known = ", ".join(kind for family in families for kind in family.model_types)
-    diffusion = "for pictures and video, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    diffusion = (
+        "for pictures and video, DreamID-Omni, HunyuanImage-3.0 or a diffusers pipeline with its model_index.json"
+    )
     raise SetupError(f"{cause}; the supported ones are {known}; and {diffusion}")
 
 

@@ -138,6 +138,11 @@ class Weights:
             if saved := on_disk(name):
                 tensor.copy_(self.take(saved, *tensor.shape))
 
+    def assign(self, module: torch.nn.Module) -> None:
+        """Gives a module that was made on the meta device all its tensors."""
+        saved = {name: self.take(name, *tensor.shape) for name, tensor in module.state_dict().items()}
+        module.requires_grad_(False).load_state_dict(saved, assign=True)
+
     def _get(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
         return self._read_plain(self._on_disk(names), shape, part)
 
@@ -158,3 +163,18 @@ class Weights:
 
     def _read_part(self, names: Sequence[str], shape: tuple[int, ...], part: Part) -> Tensor:
         return self._read(names, shape)[part].clone(memory_format=torch.contiguous_format)
+
+
+class WeightNormed(Weights):
+    """For a model all of whose weights were saved by torch's weight normalisation."""
+
+    def __init__(self, saved: Weights) -> None:
+        super().__init__(saved.device)
+        self._saved = saved
+
+    def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
+        [name] = names
+        layer, _, kind = name.rpartition(".")
+        return ((self._saved / layer).weight_normed(*shape) if kind == "weight" else self._saved.take(name, *shape))[
+            None
+        ]

@@ -31,7 +31,8 @@ class PickledWeights(Weights):
         super().__init__(device)
         saved = read_pickle(path)
         self._name = path.name
-        self._tensors = {_usual(key): value for key, value in saved.get("state_dict", saved).items()}
+        tensors = saved.get("state_dict", saved.get("generator", saved))
+        self._tensors = {_usual(key): value for key, value in tensors.items()}
 
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         for name in names:

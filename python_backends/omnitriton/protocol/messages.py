@@ -176,6 +176,7 @@ class DiffusionRequest(Open, frozen=True):
     mask: Attachment | None = None
     video: Attachment | None = None
     history: list[Turn] = []  # of a chat, before the turn that asks. A model that cannot chat passes over it
+    audio: list[Attachment] = []  # voices, for a video's sound
 
 
 class KvContext(Struct, frozen=True):
@@ -201,6 +202,7 @@ class DitRequest(Open, frozen=True):
     media: list[Media] = []
     cache: list[Array] = []  # each layer's keys and values for the prompt's start: [tokens, 2, KV heads, width]
     contexts: list[KvContext] = []  # for a DiT that is handed all that it attends to: one for each branch
+    sound_noise: Array | None = None  # for a video's sound: [times, channels]
 
 
 class VaeRequest(Open, frozen=True):
@@ -208,7 +210,7 @@ class VaeRequest(Open, frozen=True):
 
     parameters: DiffusionParameters
     samples: Array  # latents [n, channels, rows, columns], or pixels [pictures or frames, height, width, 3]
-    sound: Array | None = None  # [channels, samples]
+    sound: Array | None = None  # [channels, samples], or its latents
     sound_rate: int = 0
 
 

@@ -167,5 +167,8 @@ class DiffusionParameters(Sampling, frozen=True, forbid_unknown_fields=True, omi
     fps: Annotated[int, Meta(ge=1, le=120)] | None = None
     lossless: bool = False
     bot_task: Literal["image", "recaption", "think", "think_recaption"] | None = None  # the text before the image
-    image_guidance_scale: Guidance | None = None  # towards the picture that is edited
+    image_guidance_scale: Guidance | None = None  # towards the pictures that were sent
     ar_guidance_scale: Guidance | None = None  # of the autoregressive stage's picture tokens
+    audio_guidance_scale: Guidance | None = None  # as `guidance_scale`, for a video's sound
+    audio_negative_prompt: str | None = None
+    voice_guidance_scale: Guidance | None = None  # towards the voices that were sent

@@ -253,11 +253,12 @@ class _Requests(Generic[Reply]):
         image: Files | None = None,
         video: File | None = None,
         mask: File | None = None,
+        audio: Files | None = None,
         **parameters: Any,
     ) -> Reply:
-        """Makes a video. Chunks have `progress`, and the last has the `video`."""
+        """Makes a video. Chunks have `progress`, and the last has the `video`. `audio` has people's voices."""
         files = {"image": wire.read_each(image), "video": wire.read(video), "mask": wire.read(mask)}
-        return self._start("video", files | {"text_input": prompt}, parameters)
+        return self._start("video", files | {"audio": wire.read_each(audio), "text_input": prompt}, parameters)
 
     def _start(self, model: str, inputs: dict[str, Any], parameters: dict[str, Any]) -> Reply:
         call = self._send(model, inputs | _sampling(parameters))

@@ -251,8 +251,11 @@ def diffusion(inputs: Inputs, medium: Medium) -> DiffusionRequest:
     _check_description("text_input", text, parameters, inputs.settings)
     images = limits.bounded(inputs.attachments("image"), inputs.settings)
     video = limits.bounded(inputs.attachments("video"), inputs.settings)
+    audio = limits.bounded(inputs.attachments("audio"), inputs.settings)
     mask = limits.bounded(inputs.attachments("image", "mask"), inputs.settings)
-    return DiffusionRequest(medium, text, parameters, images, next(iter(mask), None), next(iter(video), None))
+    return DiffusionRequest(
+        medium, text, parameters, images, next(iter(mask), None), next(iter(video), None), audio=audio
+    )
 
 
 def picture_reply(chat: Chat, settings: Settings) -> DiffusionRequest:
@@ -288,6 +291,9 @@ def _pictures(turn: Turn) -> list[Attachment]:
 
 def _check_description(field: str, text: str, parameters: DiffusionParameters, settings: Settings) -> None:
     longest = min(LONGEST_DESCRIPTION, settings.max_prompt_characters)
-    for name, given in ((field, text), ("sampling_parameters.negative_prompt", parameters.negative_prompt)):
+    negatives = {
+        f"sampling_parameters.{key}": getattr(parameters, key) for key in ("negative_prompt", "audio_negative_prompt")
+    }
+    for name, given in ({field: text} | negatives).items():
         if len(given or "") > longest:
             raise RequestError(name, f"the text has {len(given or '')} characters, and the limit is {longest}")

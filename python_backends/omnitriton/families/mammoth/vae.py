@@ -21,8 +21,7 @@ class VaeDecoder:
             self._vae = AutoencoderKL.from_config(config.gen_vae_config)
         self._vae.encoder = None
         self._vae.quant_conv = None
-        saved = {name: weights.take(f"gen_vae.{name}", *each.shape) for name, each in self._vae.state_dict().items()}
-        self._vae.load_state_dict(saved, assign=True)
+        (weights / "gen_vae").assign(self._vae)
 
     def __call__(self, latents: Tensor) -> np.ndarray:
         config = self._vae.config

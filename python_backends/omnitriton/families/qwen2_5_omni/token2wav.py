@@ -8,8 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.qwen2_5_omni.modeling_qwen2_5_omni import ECAPA_TimeDelayNet
 
-from omnitriton.families.qwen2_5_omni.bigvgan import BigVGAN
 from omnitriton.families.qwen2_5_omni.files import Speaker
+from omnitriton.families.qwen2_5_omni.vocoder import Vocoder
 from omnitriton.layers.hifigan import product_dtype
 from omnitriton.layers.mel_dit import MelDiT, Reach, Shape, affine
 from omnitriton.layers.ode_solver import THREE_EIGHTHS, Solver
@@ -53,7 +53,7 @@ class Token2Wav(FlowCodec):
         self.features = dit.mel_dim
         history, ahead = (block * sum(blocks) for blocks in zip(*reaches, strict=True))
         self.chunking = Chunking(2 * block, 0, 2 * block, 8 * block, history, ahead, 0, 36, 12, call=800)
-        self._vocoder = BigVGAN(weights / "code2wav_bigvgan_model", config.bigvgan_config, vocoder_dtype)
+        self._vocoder = Vocoder(weights / "code2wav_bigvgan_model", config.bigvgan_config, vocoder_dtype)
 
         widths = [dit.mel_dim, dit.enc_dim, dit.emb_dim, dit.enc_emb_dim]
         matrix, bias = affine(own / "input_embed.proj", dit.hidden_size, sum(widths))

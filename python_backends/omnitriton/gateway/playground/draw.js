@@ -13,7 +13,7 @@ import { can } from "./tabs.js";
 const POLL_MS = 500;
 
 const form = $("#draw");
-const { prompt, size, seconds, image: pictures } = form.elements;
+const { prompt, size, seconds, image: pictures, audio: voices } = form.elements;
 let working = null; // aborting it cancels the work
 
 /** Whether the model works only from a picture, or undefined if the server does not say. */
@@ -22,12 +22,12 @@ const needsPicture = () => models.value.can.drawing?.required_inputs?.includes("
 function describeModel() {
   const video = can("video");
   const need = { true: " (required)", false: " (optional)" }[needsPicture()] ?? "";
-  $("#picture-label").textContent = `${video ? "First frame" : needsPicture() ? "Picture to edit" : "Picture to start from"}${need}`;
+  $("#picture-label").textContent = `${can("casts") ? "One or two faces" : video ? "First frame" : needsPicture() ? "Picture to edit" : "Picture to start from"}${need}`;
   $("#prompt-label").textContent = video ? "Describe the video" : needsPicture() ? "Describe the change" : "Describe the picture";
   $(".primary", form).textContent = video ? "Make the video" : needsPicture() ? "Edit the picture" : "Draw";
   $("#draw-hint").textContent = `This model ${video ? "makes videos" : needsPicture() ? "edits pictures" : "draws pictures"}. They appear here, to save.`;
   $("#drawn-label").textContent = video ? "Time to make the video" : "Time to draw";
-  pictures.multiple = !video;
+  pictures.multiple = !video || can("casts");
 }
 
 function readForm() {
@@ -39,6 +39,8 @@ function readForm() {
   }
   if (needsPicture()) required(pictures, "This model works from a picture, so choose one.");
   for (const file of can("edits") ? pictures.files : []) body.append(can("video") ? "input_reference" : "image", file);
+  if (can("casts")) required(voices, "This model needs a recording of each person's voice.");
+  for (const file of can("casts") ? voices.files : []) body.append("audio_reference", file);
   const length = seconds.value.trim().replace(/^auto$/i, "").replace(",", ".");
   if (!can("video") || !length) return body;
   if (!(Number(length) > 0)) throw new Problem({ message: "Give a number of seconds, or “auto”.", param: "seconds" });

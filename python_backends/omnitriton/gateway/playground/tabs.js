@@ -15,6 +15,7 @@ function abilities({ fronts, inputs, outputs, speech_inputs, transcriber, drawin
     hears: chats && inputs.includes("audio"),
     sees: chats && inputs.includes("image"),
     edits: drawing?.inputs.includes("image"),
+    casts: drawing?.inputs.includes("audio"),
   };
   return new Set([...fronts, ...speech_inputs, ...Object.keys(more).filter((name) => more[name])]);
 }

@@ -23,7 +23,8 @@ av = lazy("av")
 
 router = serialization.router()
 
-SAMPLING = ("seconds", "num_frames", "fps", "guidance_scale_2", "boundary_ratio")  # beside a picture's
+SAMPLING: tuple[str, ...] = ("seconds", "num_frames", "fps", "guidance_scale_2", "boundary_ratio")  # beside a picture's
+SAMPLING += ("image_guidance_scale", "audio_guidance_scale", "audio_negative_prompt", "voice_guidance_scale")
 KEPT_SECONDS = 3600  # past any of these three, the oldest finished jobs go
 KEPT_JOBS = 1000
 KEPT_BYTES = 2**30
@@ -36,6 +37,7 @@ def _listed(given: Any) -> Any:
 
 class Video(ImageOptions):
     input_reference: Annotated[list[Picture], BeforeValidator(_listed)] = []
+    audio_reference: Annotated[list[bytes], BeforeValidator(_listed)] = []
     video: bytes | None = None
     mask: Picture | None = None
     seconds: float | None = None
@@ -43,6 +45,10 @@ class Video(ImageOptions):
     fps: int | None = None
     guidance_scale_2: float | None = None
     boundary_ratio: float | None = None
+    image_guidance_scale: float | None = None
+    audio_guidance_scale: float | None = None
+    audio_negative_prompt: str | None = None
+    voice_guidance_scale: float | None = None
 
     neutral = ImageOptions.neutral | {"n": (1, "1")}
 
@@ -122,9 +128,10 @@ async def _film(body: Video, state: Any) -> Chunks:
         "image": [await fetcher.file(picture, "input_reference") for picture in body.input_reference],
         "mask": body.mask and await fetcher.file(body.mask, "mask"),
         "video": body.video,
+        "audio": body.audio_reference,
         "sampling_parameters": body.sampling(*SAMPLING),
     }
-    names = body.names | {"image": "input_reference"}
+    names = body.names | {"image": "input_reference", "audio": "audio_reference"}
     return state.triton.stream("video", lambda client: client.film(body.prompt, **options), names)
 
 

@@ -22,9 +22,9 @@ def finite(samples: Tensor, what: str) -> Tensor:
     return samples
 
 
-def to_pixels(decoded: Tensor) -> np.ndarray:
+def to_pixels(decoded: Tensor, what: str = "image") -> np.ndarray:
     """[height, width, 3] bytes, from a VAE's [3, height, width] between -1 and 1."""
-    levels = (finite(decoded, "image").float() * 127.5 + 127.5).clamp(0, 255)
+    levels = (finite(decoded, what).float() * 127.5 + 127.5).clamp(0, 255)
     return levels.round().byte().permute(1, 2, 0).contiguous().cpu().numpy()
 
 

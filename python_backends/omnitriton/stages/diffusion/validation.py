@@ -39,7 +39,8 @@ def check_request(request: DiffusionRequest, capabilities: Capabilities) -> None
     if request.medium not in capabilities.fronts:
         other = "image" if request.medium == "video" else "video"
         raise RequestError("model", f"{capabilities.model} makes no {request.medium}: call {other}")
-    for name, given in ("image", request.images), ("mask", request.mask), ("video", request.video):
+    files = {"image": request.images, "mask": request.mask, "video": request.video, "audio": request.audio}
+    for name, given in files.items():
         if given and name not in capabilities.inputs:
             raise RequestError(name, f"{capabilities.model} takes only {' and '.join(capabilities.inputs)}")
     if request.mask and not (request.video if request.medium == "video" else request.images):

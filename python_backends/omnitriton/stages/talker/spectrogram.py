@@ -17,11 +17,13 @@ def reflect(positions: Tensor, lengths: Tensor) -> Tensor:
 class LogMel:
     """Samples to [frames, mels]."""
 
-    def __init__(self, fft: int, hop: int, mels: int, highest: float = SAMPLE_RATE / 2) -> None:
+    def __init__(
+        self, fft: int, hop: int, mels: int, highest: float = SAMPLE_RATE / 2, rate: int = SAMPLE_RATE
+    ) -> None:
         self._fft = fft
         self._hop = hop
         self._window = torch.hann_window(fft)
-        self._filters = _filters(fft, mels, highest)
+        self._filters = _filters(fft, mels, highest, rate)
 
     def __call__(self, samples: Tensor) -> Tensor:
         margin = (self._fft - self._hop) // 2
@@ -52,8 +54,8 @@ class BatchedLogMel:
         return _log_mel(real + imaginary, self._filters)
 
 
-def _filters(fft: int, mels: int, highest: float) -> Tensor:
-    return torch.from_numpy(mel_filter_bank(fft // 2 + 1, mels, 0, highest, SAMPLE_RATE, "slaney", "slaney")).float()
+def _filters(fft: int, mels: int, highest: float, rate: int = SAMPLE_RATE) -> Tensor:
+    return torch.from_numpy(mel_filter_bank(fft // 2 + 1, mels, 0, highest, rate, "slaney", "slaney")).float()
 
 
 def _log_mel(power: Tensor, filters: Tensor) -> Tensor:

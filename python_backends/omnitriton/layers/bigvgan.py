@@ -1,6 +1,5 @@
-"""Qwen2.5-Omni's vocoder: a BigVGAN, whose snakes work at twice the rate so that they do not alias."""
+"""BigVGAN, a vocoder whose snakes work at twice the rate so that they do not alias."""
 
-import math
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from omnitriton.layers.weights import Weights
 from omnitriton.ops.flow import within
 
 TAPS = 12
-FLOOR = 115  # decibels
 
 
 class _SmoothSnake(Snake):
@@ -51,12 +49,11 @@ class BigVGAN:
         self._last = weights.take("conv_post.weight", 1, channels, 7)
 
     def __call__(self, mel: Tensor, lengths: Tensor) -> Tensor:
-        """Natural logarithms [batch, frames, mels] to samples [batch, frames, samples in a frame]."""
-        decibels = mel.mT * (20 / math.log(10)) - 20
-        x = self._first(within((2 * decibels / FLOOR + 1).clamp(-1, 1), lengths))
+        """From [batch, mels, frames] to [batch, 1, samples], before any last bias and whatever bounds them."""
+        x = self._first(within(mel, lengths))
         for upsample, stride, padding, blocks in self._stages:
             x = F.conv_transpose1d(within(x, lengths), *upsample, stride, padding)
             lengths = lengths * stride
             x = blend(blocks, x, lengths)
         x = self._last_snake(x.mT, lengths, x.dtype).mT
-        return F.conv1d(x, self._last, padding=3).clamp(-1, 1).view(*mel.shape[:2], -1)
+        return F.conv1d(x, self._last, padding=3)
