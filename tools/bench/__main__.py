@@ -14,6 +14,7 @@ from tools.bench.serving import apart
 
 # Each is given an empty folder. Only the chosen ones are imported.
 CASES = {
+    "headline": "headline:table",
     "qwen3-tts": "speech:tts",
     "qwen3-tts-checks": "speech:tts_checks",
     "qwen3-tts-cloning": "media:cloning",
@@ -30,6 +31,12 @@ CASES = {
     "bagel-checks": "bagel:checks",
     "mimo-audio": "mimo_audio:speak",
     "mimo-audio-checks": "mimo_audio:checks",
+    "mammoth": "mammoth:pictures",
+    "mammoth-checks": "mammoth:checks",
+    "ming-flash-layers": "ming_flash:layers",
+    "ming-flash-checks": "ming_flash:checks",
+    "dreamid": "dreamid:videos",
+    "dreamid-checks": "dreamid:checks",
     "wan": "video:wan",
     "hunyuan-image-layers": "hunyuan_image:layers",
     "qwen2.5-omni": "flow_voices:qwen2_5_omni",

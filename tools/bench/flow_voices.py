@@ -51,7 +51,7 @@ def qwen2_5_omni(folder: Path) -> None:
 def cosyvoice3(folder: Path) -> None:
     with served(tiny_cosyvoice3.describe(folder), data_dir=str(folder)) as target:
         with Client(target.url) as client:
-            client.add_voice("clone", _clip(), " one" * 15)
+            add_clone(client)
         print(f"In a stored voice, from a clip of {CLIP_SECONDS} s:")
         measure(target, sentences(Cloned, 1, 16), RUNS)
         print("With no clip:")
@@ -62,6 +62,10 @@ def checks(folder: Path) -> None:
     tiny_qwen2_5_omni.config("7B").save_pretrained(folder / "qwen2.5-omni")
     for checkpoint in (folder / "qwen2.5-omni", tiny_cosyvoice3.describe(folder / "cosyvoice3")):
         apart(check_flow.against_one_pass, checkpoint)
+
+
+def add_clone(client: Client) -> None:
+    client.add_voice("clone", _clip(), " one" * 15)
 
 
 def _clip() -> bytes:

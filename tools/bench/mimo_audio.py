@@ -21,7 +21,7 @@ ROWS = [replace(row, streams=streams) for row in (SPEECH, DIALOGUE, TRANSCRIPT) 
 
 
 def speak(folder: Path) -> None:
-    with served(tiny_mimo_audio.describe(folder)) as target:
+    with served(tiny_mimo_audio.describe(folder), gpu_memory="32GiB") as target:
         measure(target, ROWS, RUNS)
 
 

@@ -8,7 +8,7 @@ import time
 import urllib.request
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -18,9 +18,11 @@ from omnitriton.bench import load, summary
 from omnitriton.bench.target import Target
 from omnitriton.bench.workload import Workload
 from omnitriton.launch import repository
-from omnitriton.launch.server import free_port, run_model
+from omnitriton.launch.server import Server, free_port, run_model
 
 RUNS = 3  # of the rows whose median is published
+# For a tiny checkpoint, with few graphs to capture.
+SMALL_SERVER = {"load_format": "auto", "max_num_seqs": "4", "max_num_batched_tokens": "64", "max_cache_tokens": "4096"}
 
 
 def apart(function: Callable[..., Any], *arguments: Any) -> Any:
@@ -29,16 +31,24 @@ def apart(function: Callable[..., Any], *arguments: Any) -> Any:
         return pool.submit(function, *arguments).result()
 
 
+def launched(*checkpoints: Path, **settings: str) -> AbstractContextManager[Server]:
+    """With no system prompt, so that a chat's prompt has the length that its row says."""
+    settings = {"spoken_system_prompt": "none", "load_format": "dummy"} | settings
+    return run_model(repository.resolve([*map(str, checkpoints)], None, **settings), "127.0.0.1", free_port())
+
+
+def ready(server: Server) -> Target:
+    server.wait_until_ready()
+    return Target(server.url)
+
+
 @contextmanager
 def served(*checkpoints: Path, **settings: str) -> Iterator[Target]:
-    """With no system prompt, so that a chat's prompt has the length that its row says."""
     started = time.monotonic()
-    settings = {"spoken_system_prompt": "none", "load_format": "dummy"} | settings
-    chosen = repository.resolve([*map(str, checkpoints)], None, **settings)
-    with run_model(chosen, "127.0.0.1", free_port()) as server:
-        server.wait_until_ready()
+    with launched(*checkpoints, **settings) as server:
+        target = ready(server)
         print(f"Ready in {time.monotonic() - started:.0f} s", flush=True)
-        yield Target(server.url)
+        yield target
 
 
 @contextmanager
