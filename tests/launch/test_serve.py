@@ -231,8 +231,9 @@ def test_a_death_fails_its_streams_their_spans_and_health_and_the_server_comes_b
     talker = serve.models()["talker"]
     (talker if victim == "stage" else talker.children()[0]).kill()
     print(f"health failed {serve.wait_for_health(503):.1f} s after the {victim} was killed")
-    with pytest.raises(OmnitritonError, match="talker"):
+    with pytest.raises(OmnitritonError) as failure:
         list(chunks)
+    assert "talker" in str(failure.value), serve.log.read_text()[-3000:]
     wait_for(lambda: any(span.name == "chat" and "talker" in span.status.message for span in collector.spans))
     wait_for(lambda: serve.log.read_text().count("Restarting in") == restarts + 1)
     serve.wait_for_health(200)

@@ -19,7 +19,9 @@ from omnitriton.protocol.topology import SETTING_OF
 from omnitriton.sdk import Client, OmnitritonError
 
 POLL = 0.5  # seconds
-RESTART_GRACE = 10.0  # seconds that streams in the stages that still work get, before a restart
+# Seconds that streams in the stages that still work get, before a restart. It outlasts the fronts' wait for a silent
+# stage, so that the other streams are told which it was.
+RESTART_GRACE = 15.0
 FIRST_DELAY = 1.0  # seconds before a restart
 LONGEST_DELAY = 60.0  # a server that ran for longer than this starts afresh
 STUB_PATIENCE = 1.0  # seconds for which Triton lets a model's process be silent
