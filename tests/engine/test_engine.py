@@ -70,7 +70,7 @@ def test_batched_equals_alone(plain, alone):
     assert_idle(plain)
 
 
-@pytest.mark.parametrize("budget", [7, 16])
+@pytest.mark.parametrize("budget", [7, pytest.param(16, marks=pytest.mark.slow)])
 def test_chunked_prefill_equals_whole(tiny, alone, budget):
     assert_same(local_chain(tiny, enable_prefix_caching=False, max_num_batched_tokens=budget).run(*REQUESTS), alone)
 
@@ -85,7 +85,7 @@ def test_cache_on_equals_cache_off(tiny, alone):
     assert_idle(chain)
 
 
-@pytest.mark.parametrize("reuse", [False, True])
+@pytest.mark.parametrize("reuse", [pytest.param(False, marks=pytest.mark.slow), True])
 def test_preempted_equals_not_preempted(tiny, alone, reuse):
     chain = local_chain(tiny, max_cache_tokens=176, enable_prefix_caching=reuse)
     assert_same(chain.run(*REQUESTS), alone)

@@ -35,6 +35,7 @@ def test_a_spoken_question_gets_a_right_answer_that_whisper_hears(cascade, quest
     assert reply.finish_reason == "stop"
 
 
+@pytest.mark.slow
 def test_on_a_long_reply_speech_starts_before_the_text_ends(cascade):
     chunks = list(cascade.client.chat("Tell me a story about a lighthouse.", min_tokens=150, max_tokens=150, seed=1))
     first_audio = next(at for at, chunk in enumerate(chunks) if len(chunk.audio))

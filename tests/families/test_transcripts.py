@@ -98,6 +98,7 @@ def test_a_sentence_amid_silence_comes_once_at_its_time(chain, question, before,
     assert trace.bodies(RecordingInfo, "front")[0].language == "en"
 
 
+@pytest.mark.slow
 def test_a_meeting_has_each_sentence_once_and_streams_in_order(chain):
     meeting = meetings.meeting(164, 3, meetings.VOICES[:1])
     asked = request(meeting.samples, timestamps="word")
@@ -196,6 +197,7 @@ def test_on_request_a_window_follows_the_text_before_it(chain, question, prompts
     assert prompts[2:] == [" Ada."] * 2
 
 
+@pytest.mark.slow
 def test_by_default_a_revision_reads_the_prompt_and_the_drafts_before(chain, prompts, monkeypatch):
     monkeypatch.setattr(transcriber.Transcriber, "may_omit", lambda *_: False)
     samples = meetings.meeting(45, seed=3, voices=meetings.VOICES[:1]).samples

@@ -69,7 +69,7 @@ def counter(chain, key):
     return chain.workers["encoder"].counters()[key]
 
 
-@pytest.mark.parametrize("language", ["", "de"])
+@pytest.mark.parametrize("language", [pytest.param("", marks=pytest.mark.slow), "de"])
 def test_windows_give_transformers_greedy_tokens_alone_and_together(chain, spoken, language):
     sounds = [*spoken[: 2 if language else None], files.chirp(2) + np.resize(spoken[1], 2 * RATE)]
     expected = greedy(WHISPER, sounds, language=language or None, max_new_tokens=40)
@@ -95,6 +95,7 @@ def test_a_checkpoint_may_lack_a_generation_config_or_name_its_language(chat_mod
     assert (ours.text == SENTENCES[1]) == (not language)
 
 
+@pytest.mark.slow
 def test_several_steps_at_a_time_equal_one_at_a_time(chat_model, chain, spoken, monkeypatch):
     monkeypatch.setattr(Device, "open", lambda _: Device(torch.device("cpu"), torch.float32, PlainOps(), queues=True))
     ahead = local_chain(chat_model, ["encoder"], transcriber=WHISPER, max_num_seqs=2)
@@ -181,6 +182,7 @@ def test_an_abort_at_any_moment_gives_every_slot_back(chain, spoken):
     assert_idle(chain)
 
 
+@pytest.mark.slow
 def test_the_tenth_turn_of_a_conversation_transcribes_one_recording(chat_model, spoken):
     chain = local_chain(chat_model, ["encoder"], transcriber=WHISPER)
     sent = SentFiles()

@@ -115,6 +115,7 @@ def assert_a_reload_fails_the_stream_that_it_cuts(server, models):
     assert len(server.client.speak("hi", voice="me", talker={"max_tokens": 4}).result().audio)
 
 
+@pytest.mark.slow
 def test_voices_outlast_a_kill_and_a_restart_and_models_can_be_reloaded(tts_checkpoints, tmp_path):
     models = tmp_path / "models"
     options = {"voice": "me", "seed": 1, "talker": {"max_tokens": 4}}

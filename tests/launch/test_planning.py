@@ -85,6 +85,7 @@ def test_a_loaded_stage_is_held_to_its_share(tmp_path, monkeypatch):
     assert 7.9 * GIB < sum(limits) + 2 * memory.CONTEXT + memory.SERVER <= 8 * GIB
 
 
+@pytest.mark.slow
 def test_the_command_lists_options_and_taking_one_gives_what_it_said(tmp_path):
     folder = presets.write_omni(tmp_path)
     result = subprocess.run([OMNITRITON, "plan", folder, "--gpu-memory", "48GiB"], capture_output=True, text=True)

@@ -134,7 +134,7 @@ def test_a_runaway_is_tried_again_only_if_none_of_it_has_been_sent(preset, monke
     assert_idle(preset)
 
 
-@pytest.mark.parametrize("kind", ["omni", "custom_voice"])
+@pytest.mark.parametrize("kind", [pytest.param("omni", marks=pytest.mark.slow), "custom_voice"])
 def test_idle_live_sessions_give_up_their_places_and_then_go_on_as_if_they_had_not(
     tiny, tts_checkpoints, monkeypatch, kind
 ):

@@ -50,9 +50,10 @@ def group_of(item):
 
 
 def place_of(item):
+    """Of the groups that start their own servers the longest is first, so that both workers end together."""
     group = group_of(item)
     among_servers = fmean([*map([*GROUPS].index, servers_of(item))] or [-1])
-    return group != "large", group in SERVING_GROUPS, among_servers
+    return group != "large", group in SERVING_GROUPS, group != "launches", among_servers
 
 
 @pytest.hookimpl(tryfirst=True)

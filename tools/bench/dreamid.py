@@ -36,7 +36,7 @@ def videos(folder: Path) -> None:
 
 
 def _film(folder: Path, **settings: str) -> tuple[np.ndarray, np.ndarray]:
-    small: dict[str, Any] = {"width": 96, "height": 64, "num_inference_steps": 6, "lossless": True}
+    small: dict[str, Any] = {"seed": 1, "width": 96, "height": 64, "num_inference_steps": 6, "lossless": True}
     with served(folder, **SMALL_SERVER, **settings) as target, Client(target.url) as client:
         file = client.film("a man speaks", **_person(), **small).result().video
     with av.open(io.BytesIO(file), "r") as container:

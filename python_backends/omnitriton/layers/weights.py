@@ -175,6 +175,5 @@ class WeightNormed(Weights):
     def _read(self, names: Sequence[str], shape: tuple[int, ...]) -> Tensor:
         [name] = names
         layer, _, kind = name.rpartition(".")
-        return ((self._saved / layer).weight_normed(*shape) if kind == "weight" else self._saved.take(name, *shape))[
-            None
-        ]
+        tensor = (self._saved / layer).weight_normed(*shape) if kind == "weight" else self._saved.take(name, *shape)
+        return tensor[None]

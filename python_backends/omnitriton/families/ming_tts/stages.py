@@ -26,9 +26,8 @@ def talker(context: StageContext[MingTTS]) -> Worker:
     weights = context.open_weights()
     model = TalkerModel(weights, config)
     tokenizer = read_tokenizer_file(context.checkpoint, config.llm_config.vocab_size, {})
-    prompts = Prompts(
-        context.family, model, ChatTemplate(tokenizer), BAILING if isinstance(config, MoeConfig) else QWEN
-    )
+    template = BAILING if isinstance(config, MoeConfig) else QWEN
+    prompts = Prompts(context.family, model, ChatTemplate(tokenizer), template)
     prompts.clone_with(ReferenceEncoder(weights, CamPlus(context.checkpoint, SPEAKER_FILE, SPEAKER_WIDTH), config))
     return LatentTalker(context, model, prompts, FEWEST_PATCHES)
 
