@@ -83,13 +83,14 @@ def test_the_gateway_takes_voices_as_files_of_a_form(dreamid):
         ({"image": None}, "image: send a picture of each"),
         ({"image": [ONE["image"]] * 3}, "there are 3 pictures, and this model takes 2 at most"),
         ({"audio": files.wav(files.chirp(0.5))}, "audio: a voice needs a second of speech, and this has 0.50"),
+        ({"audio": files.wav(0 * files.chirp(3))}, "audio: a voice needs a second of speech, and this is silent"),
         ({"audio": b"RIFF"}, "audio: the file"),
         ({"seconds": 8}, "seconds: this model makes only videos of one length: leave it out, or give 5"),
         ({"width": 48}, "a multiple of 32"),
         ({"audio_negative_prompt": "hum " * 200}, "audio_negative_prompt: the text has 801 tokens, .* reads 512"),
         ({"mask": ONE["image"]}, "mask: .* takes only text and image and audio"),
     ],
-    ids=["no voice", "no face", "three", "short", "damaged", "length", "size", "long text", "mask"],
+    ids=["no voice", "no face", "three", "short", "silent", "damaged", "length", "size", "long text", "mask"],
 )
 def test_a_bad_request_is_told_why(dreamid, options, complaint):
     with pytest.raises(OmnitritonError, match=complaint):
@@ -119,6 +120,12 @@ def test_requests_share_steps_and_their_samples_are_the_references(local, monkey
     assert local.dit.counters()["batched_steps"] > shared
     local.chain.settle()
     assert_idle(local.chain)
+
+
+def test_a_recording_that_begins_with_a_pause_gives_its_loudest_second(local):
+    case, text = FILMS["one"]
+    late = np.concatenate([0.01 * files.chirp(3), VOICES[0][16_000:32_000], 0.5 * files.chirp(1, pitch=330)])
+    assert_recorded("one", local.finish(local.start(case._replace(voices=(late,)), text)))
 
 
 def test_a_short_recording_gives_its_last_second_and_the_dit_stage_refuses_what_would_stop_it(local):

@@ -133,3 +133,21 @@ class TestVideos:
         wait_for_a_step(user)
         site.start(server)
         user.expect_problem("the video was lost", user.button("Make the video"))
+
+
+class TestVideosOfPeople:
+    checkpoint = "dreamid"
+
+    def test_each_face_needs_a_voice(self, visit, server):
+        user = visit(server, "Draw")
+        voices = user.page.get_by_label("Their voices")
+        voice = {"name": "voice.wav", "mimeType": "audio/wav", "buffer": files.wav(files.chirp(2))}
+        user.page.get_by_label("One or two faces").set_input_files([PHOTO, PHOTO])
+        draw(user, "They wave", "32x32")
+        user.expect_problem("a recording of each person's voice", voices)
+        voices.set_input_files(voice)
+        draw(user, "They wave", "32x32")
+        user.expect_problem("this has 2 and 1", voices)
+        voices.set_input_files([voice, voice])
+        draw(user, "They wave", "32x32")
+        expect(user.page.locator("video")).to_have_js_property("videoWidth", 32)

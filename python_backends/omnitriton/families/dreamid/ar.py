@@ -12,7 +12,7 @@ from omnitriton.families.dreamid.audio_vae import VoiceEncoder
 from omnitriton.families.dreamid.dit import MOST_PEOPLE
 from omnitriton.families.dreamid.text_encoder import TextEncoder, tokenize
 from omnitriton.families.dreamid.video_vae import FaceEncoder
-from omnitriton.media.audio import read_audio
+from omnitriton.media.audio import QUIET, read_audio
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Array, Attachment, DiffusionRequest, DitRequest
 from omnitriton.protocol.parameters import DiffusionParameters
@@ -34,6 +34,7 @@ NEGATIVE_PROMPTS = {
     "audio_negative_prompt": "robotic, muffled, echo, distorted",
 }
 LENGTH = {"num_frames": config.FRAMES, "fps": config.FPS, "seconds": config.FRAMES // config.FPS}
+PAUSE = 0.1  # of the loudest second's level
 
 
 class ReferenceWorker(SerialWorker):
@@ -102,12 +103,17 @@ class ReferenceWorker(SerialWorker):
 
 
 def _voice_sample(file: Attachment) -> np.ndarray:
-    """Its second second, as the makers take it, or else its last."""
+    """Its second second, as the makers take it, or else its last. Where that is a pause, its loudest."""
     rate = config.SOUND_RATE
     samples = read_audio(file, rate)
     if len(samples) < rate:
         raise RequestError(file.field, f"a voice needs a second of speech, and this has {len(samples) / rate:.2f}")
-    return samples[: 2 * rate][-rate:].copy()
+    usual = samples[: 2 * rate][-rate:]
+    seconds = [usual, *(samples[: at + rate][-rate:] for at in range(0, len(samples), rate))]
+    loudest = max(seconds, key=np.std)
+    if np.abs(loudest - loudest.mean()).max() < QUIET:
+        raise RequestError(file.field, "a voice needs a second of speech, and this is silent")
+    return (loudest if usual.std() < PAUSE * loudest.std() else usual).copy()
 
 
 def _on_white(picture: Image.Image, size: tuple[int, int]) -> Image.Image:
