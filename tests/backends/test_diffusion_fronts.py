@@ -130,6 +130,12 @@ def test_bad_input_is_refused_before_any_denoising(drawing, given, message):
     assert dit(drawing)["steps"] == before
 
 
+def test_a_flow_shift_is_refused_where_it_would_divide_by_zero(drawing):
+    assert drawing.client.draw(PROMPT, **SMALL, flow_shift=1e-7).result().images
+    with pytest.raises(OmnitritonError, match="flow_shift"):
+        drawing.client.draw(PROMPT, **SMALL, flow_shift=1e-30).result()
+
+
 def test_a_prompt_that_is_cut_says_so(drawing):
     assert drawing.client.draw("the " * 600, **SMALL).result().finish_reason == "length"
     assert drawing.client.draw("the " * 6, **SMALL).result().finish_reason == "stop"

@@ -156,7 +156,7 @@ class DiffusionParameters(Sampling, frozen=True, forbid_unknown_fields=True, omi
     guidance_scale: Guidance | None = None
     guidance_scale_2: Guidance | None = None  # for the second of two DiTs, which takes the steps with little noise
     boundary_ratio: Annotated[float, Meta(ge=0, le=1)] | None = None  # the noise level at which that one takes over
-    flow_shift: Annotated[float, Meta(gt=0, le=1000)] | None = None
+    flow_shift: Annotated[float, Meta(ge=1e-7, le=1000)] | None = None  # less divides by zero in float32
     true_cfg_scale: Guidance | None = None
     negative_prompt: str | None = None
     strength: Annotated[float, Meta(gt=0, le=1)] | None = None
