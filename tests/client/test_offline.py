@@ -35,6 +35,7 @@ def children():
     return {child for child in psutil.Process().children(recursive=True) if child.status() != "zombie"}
 
 
+@pytest.mark.slow
 def test_results_come_in_order_and_bad_prompts_fail_alone(tiny, tmp_path, capsys):
     picture = files.pixels(0)
     sound = files.chirp(1)

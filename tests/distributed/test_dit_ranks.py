@@ -2,7 +2,6 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import psutil
 import pytest
@@ -14,15 +13,14 @@ from tests.support.drawings import CASES, LocalStages, gap
 GUIDANCE = {"cfg_parallel_size": 2}
 SEQUENCE = {"ulysses_degree": 2}
 
-slow = partial(pytest.param, marks=pytest.mark.slow)
 
-
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "split"),
     [
         ("qwen_image", SEQUENCE),
-        *(slow(name, GUIDANCE) for name in ("qwen_image", "vace", "helios_pyramid", "hunyuan_video15")),
-        *(slow(name, GUIDANCE | SEQUENCE) for name in ("glm_image", "wan22")),
+        *((name, GUIDANCE) for name in ("qwen_image", "vace", "helios_pyramid", "hunyuan_video15")),
+        *((name, GUIDANCE | SEQUENCE) for name in ("glm_image", "wan22")),
     ],
     ids=str,
 )

@@ -14,6 +14,7 @@ import pytest
 # The four largest are one group, so that two workers never hold them at once.
 GROUPS = dict.fromkeys(("drawing", "cascade", "omni", "cloning"), "large")
 GROUPS |= {
+    "qwen25": "filming",  # early, since it is too large to run beside the launches
     "filming": "filming",
     "dreamid": "filming",
     "bagel": "bagel",
@@ -21,7 +22,6 @@ GROUPS |= {
     "mimo": "bagel",
     "ming_flash": "bagel",
     "cosy": "flows",
-    "qwen25": "flows",
 }
 GROUPS |= dict.fromkeys(("voxcpm2", "ming", "omnivoice", "fish", "voxtral"), "flows")
 # Modules whose own servers are as large.
