@@ -30,6 +30,11 @@ LONGEST_REFERENCE = 30
 QUIET = 0.002  # a peak below this is silence
 
 
+def is_silent(samples: np.ndarray) -> bool:
+    """A constant offset is no sound."""
+    return bool(np.abs(samples - samples.mean()).max() < QUIET)
+
+
 def read_audio(file: Attachment, rate: int) -> np.ndarray:
     """Mono float32 samples at `rate`."""
     samples = read_soundtrack(file, rate)
@@ -49,7 +54,7 @@ def read_reference(data: bytes, text: str | None = None) -> Clip:
     samples = np.concatenate([NO_SAMPLES, *_checked(chain([first], blocks), rate, file)])
     if len(samples) < SHORTEST_REFERENCE * rate:
         raise RequestError("ref_audio", f"the clip lasts {len(samples) / rate:.2f} s; {allowed}")
-    if np.abs(samples - samples.mean()).max() < QUIET:
+    if is_silent(samples):
         raise RequestError("ref_audio", f"the clip is silent; {allowed}")
     return Clip(samples.clip(-4, 4).astype("<f4").tobytes(), text, rate)
 

@@ -12,7 +12,7 @@ from omnitriton.families.dreamid.audio_vae import VoiceEncoder
 from omnitriton.families.dreamid.dit import MOST_PEOPLE
 from omnitriton.families.dreamid.text_encoder import TextEncoder, tokenize
 from omnitriton.families.dreamid.video_vae import FaceEncoder
-from omnitriton.media.audio import QUIET, read_audio
+from omnitriton.media.audio import is_silent, read_audio
 from omnitriton.protocol.errors import RequestError
 from omnitriton.protocol.messages import Array, Attachment, DiffusionRequest, DitRequest
 from omnitriton.protocol.parameters import DiffusionParameters
@@ -111,7 +111,7 @@ def _voice_sample(file: Attachment) -> np.ndarray:
     usual = samples[: 2 * rate][-rate:]
     seconds = [usual, *(samples[: at + rate][-rate:] for at in range(0, len(samples), rate))]
     loudest = max(seconds, key=np.std)
-    if np.abs(loudest - loudest.mean()).max() < QUIET:
+    if is_silent(loudest):
         raise RequestError(file.field, "a voice needs a second of speech, and this is silent")
     return (loudest if usual.std() < PAUSE * loudest.std() else usual).copy()
 
